@@ -1,0 +1,48 @@
+"""Work on a thread pool, with progress and prompt stopping."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+
+Progress = Callable[[int, int], None]
+"""Called with the bytes done and the bytes in all, from any thread."""
+
+
+class Workers:
+    def __init__(self, threads: int | None, progress: Progress | None = None, *, remote: bool = False) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # Remote reads wait on the network, not on a core.
+        self.threads = threads or (16 if remote else min(8, max(2, cores)))
+        self._progress, self._lock = progress, threading.Lock()
+        self._done = self._total = 0
+        self._stopping = False
+
+    def expect(self, count: int) -> None:
+        self._total += count
+
+    def advance(self, count: int) -> None:
+        """Tasks call this after each block, which is also where they are stopped."""
+        if self._stopping:
+            raise CancelledError
+        if self._progress:
+            with self._lock:
+                self._done += count
+                self._progress(self._done, self._total)
+
+    def map(self, work: Callable[[_Task], _Result], tasks: Iterable[_Task]) -> list[_Result]:
+        with ThreadPoolExecutor(self.threads) as pool:
+            try:
+                futures = [pool.submit(work, task) for task in tasks]
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+                return [future.result() for future in futures]
+            except BaseException:
+                self._stopping = True
+                pool.shutdown(cancel_futures=True)
+                self._stopping = False
+                raise

@@ -1,0 +1,140 @@
+"""Local files, read by position through a bounded pool of descriptors."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from fsdpconv.errors import SourceError
+from fsdpconv.storage.base import Place, SourceFile
+
+_MOST_OPEN = 96  # Leaves room under macOS's default limit of 256.
+
+
+def _unreadable(path: str, error: OSError) -> SourceError:
+    return SourceError(f"Cannot read {path}: {error.strerror or error}. Nothing was changed.")
+
+
+class LocalFiles:
+    """The local files that one job has opened."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, LocalFile] = {}
+        self.lock = threading.Lock()
+        self.holding: dict[LocalFile, None] = {}
+        self.closed = False
+
+    def make_room(self) -> None:
+        if len(self.holding) >= _MOST_OPEN:
+            # Tensors visit the files in a cycle, so the newest descriptor is the last to be needed again.
+            idle = next((file for file in reversed(self.holding) if not file.readers), None)
+            if idle:
+                idle.close()
+
+
+class LocalFile(SourceFile):
+    def __init__(self, path: str, label: str, pool: LocalFiles) -> None:
+        self.path, self.label, self._pool = path, label, pool
+        try:
+            self.status = os.stat(path)
+        except OSError as error:
+            raise _unreadable(label, error) from error
+        self.version = (self.status.st_size, self.status.st_mtime_ns, self.status.st_ctime_ns)
+        self.readers = 0
+        self._descriptor = -1
+        self._seek_lock = threading.Lock()
+
+    @property
+    def size(self) -> int:
+        return self.status.st_size
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        try:
+            with self._pool.lock:
+                if self._descriptor < 0:
+                    self._open()
+                self.readers += 1
+            try:
+                while out:
+                    count = self._read_some(offset, out)
+                    if not count:
+                        raise self.changed()
+                    offset, out = offset + count, out[count:]
+            finally:
+                with self._pool.lock:
+                    self.readers -= 1
+        except OSError as error:
+            raise _unreadable(self.label, error) from error
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._descriptor, [out[: 1 << 30]], offset)
+        with self._seek_lock:
+            os.lseek(self._descriptor, offset, os.SEEK_SET)
+            data = os.read(self._descriptor, min(len(out), 1 << 20))
+        out[: len(data)] = data
+        return len(data)
+
+    def _open(self) -> None:
+        if self._pool.closed:
+            raise SourceError(f"Cannot read {self}: the checkpoint has been closed.")
+        self._pool.make_room()
+        self._descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        self._pool.holding[self] = None
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+            del self._pool.holding[self]
+
+    def require_unchanged(self) -> None:
+        try:
+            now = os.stat(self.path)
+        except OSError as error:
+            raise self.changed() from error
+        if (now.st_size, now.st_mtime_ns, now.st_ctime_ns) != self.version:
+            raise self.changed()
+
+
+class LocalPlace(Place):
+    def __init__(self, path: str, pool: LocalFiles) -> None:
+        # Folding `..` away would change the meaning of a path that passes through a symlink.
+        self.path = path if os.pardir in path.split(os.sep) else os.path.normpath(path)
+        self.name = os.path.basename(os.path.abspath(path))
+        self._pool = pool
+
+    @property
+    def parent(self) -> LocalPlace:
+        head, tail = os.path.split(self.path)
+        plain = tail not in ("", os.curdir, os.pardir)
+        return LocalPlace((head or os.curdir) if plain else os.path.join(self.path, os.pardir), self._pool)
+
+    def __truediv__(self, name: str) -> LocalPlace:
+        return LocalPlace(os.path.join(self.path, name), self._pool)
+
+    def is_dir(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)
+
+    def listing(self) -> tuple[list[str], list[str]]:
+        try:
+            with os.scandir(self.path) as entries:
+                paths = [(entry.name, entry.path) for entry in entries]
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
+        return [n for n, path in paths if os.path.isdir(path)], [n for n, path in paths if os.path.isfile(path)]
+
+    def open(self) -> LocalFile:
+        path = os.path.join(os.getcwd(), self.path)
+        if path not in self._pool.files:
+            self._pool.files[path] = LocalFile(path, self.path, self._pool)
+        return self._pool.files[path]
+
+    def identity(self) -> str:
+        return os.path.realpath(self.path)
+
+    def __str__(self) -> str:
+        return self.path

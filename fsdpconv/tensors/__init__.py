@@ -1,0 +1,1 @@
+"""Dtypes and lazy tensors. numpy is imported only by the operations that need it."""

@@ -1,0 +1,77 @@
+"""Tensors whose values are calculated: casts, and reductions of partial values."""
+
+from collections.abc import Sequence
+
+from fsdpconv.tensors.dtypes import BF16, F16, F32, F64, DType
+from fsdpconv.tensors.lazy import LazyTensor
+
+_CACHE_SIZED = 1 << 17
+_LARGEST = {F16: 65504.0, BF16: 3.3895313892515355e38, F32: 3.4028234663852886e38, F64: 1.7976931348623157e308}
+REDUCTIONS = {"sum": "add", "avg": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
+
+
+class Cast(LazyTensor):
+    __slots__ = ("overflowed", "source")
+
+    def __init__(self, source: LazyTensor, dtype: DType) -> None:
+        super().__init__(dtype, source.shape)
+        self.source = source
+        self.overflowed = False
+        """Whether a finite value has become infinite in what was read so far."""
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return (self.source,)
+
+    def fill(self, start: int, out: memoryview) -> None:
+        import numpy as np
+
+        from fsdpconv.tensors import numeric
+
+        size, stored_size = self.dtype.size, self.source.dtype.size
+        count = len(out) // size
+        # One read where reads are costly, then steps that stay in the processor's cache.
+        batch = max(_CACHE_SIZED, min(self.source.block_hint() // stored_size, count))
+        raw = np.empty(min(batch, count) * stored_size, np.uint8).data
+        for done in range(0, count, batch):
+            length = min(batch, count - done)
+            self.source.fill(start + done, raw[: length * stored_size])
+            for low in range(0, length, _CACHE_SIZED):
+                high = min(low + _CACHE_SIZED, length)
+                numbers = numeric.decode(raw[low * stored_size : high * stored_size], self.source.dtype)
+                target = out[(done + low) * size : (done + high) * size]
+                with np.errstate(all="ignore"):
+                    safe = (
+                        -_LARGEST[self.dtype] <= float(numbers.min()) and float(numbers.max()) <= _LARGEST[self.dtype]
+                    )
+                numeric.encode(numbers, self.dtype, target, finite=safe)
+                if not safe and (np.isinf(numeric.decode(target, self.dtype)) & np.isfinite(numbers)).any():
+                    self.overflowed = True
+
+
+class Reduced(LazyTensor):
+    """The value of a DTensor's Partial placement: every rank's term, combined in rank order."""
+
+    __slots__ = ("operation", "terms")
+
+    def __init__(self, terms: Sequence[LazyTensor], operation: str) -> None:
+        super().__init__(terms[0].dtype, terms[0].shape)
+        self.terms, self.operation = terms, operation
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return self.terms
+
+    def fill(self, start: int, out: memoryview) -> None:
+        import numpy as np
+
+        from fsdpconv.tensors import numeric
+
+        count, combine = len(out) // self.dtype.size, getattr(np, REDUCTIONS[self.operation])
+        total = numeric.values(self.terms[0], start, count)
+        if self.dtype is F16:
+            total = total.astype(np.float32)
+        with np.errstate(all="ignore"):
+            for term in self.terms[1:]:
+                total = combine(total, numeric.values(term, start, count))
+            if self.operation == "avg":
+                total = total / len(self.terms)
+        numeric.encode(total, self.dtype, out)

@@ -1,0 +1,72 @@
+"""A tensor that several ranks stored."""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+
+from fsdpconv.tensors.lazy import LazyTensor, same_bytes
+from fsdpconv.tensors.stored import Leaf
+
+
+class Kinship(Enum):
+    """What the metadata says about the copies."""
+
+    REPLICAS = auto()
+    """They are replicas of one shard, so a difference is damage."""
+    BESIDE_SHARDS = auto()
+    """They are plain tensors beside sharded ones, which may drift apart in training."""
+    UNKNOWN = auto()
+    """They are plain tensors in numbered files: only equal values make them one checkpoint."""
+
+
+class Copies(LazyTensor):
+    """Reads as the lowest rank's copy."""
+
+    __slots__ = ("copies", "kinship")
+
+    def __init__(self, copies: Sequence[tuple[int, LazyTensor]], kinship: Kinship) -> None:
+        super().__init__(copies[0][1].dtype, copies[0][1].shape)
+        self.copies, self.kinship = copies, kinship
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return (self.copies[0][1],)
+
+    def fill(self, start: int, out: memoryview) -> None:
+        self.copies[0][1].fill(start, out)
+
+    def dissenters(self, *, read: bool = True) -> list[int]:
+        """The ranks whose copy differs from the first. Without `read`, those that metadata shows to."""
+        first, ranks = self.copies[0][1], []
+        for rank, other in self.copies[1:]:
+            same = _same_by_metadata(first, other)
+            if same is None:
+                same = not read or same_bytes(first, other)
+            if not same:
+                ranks.append(rank)
+        return ranks
+
+
+def _same_by_metadata(first: LazyTensor, second: LazyTensor) -> bool | None:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    if not first.numel:
+        return True
+    if not (isinstance(first, Leaf) and isinstance(second, Leaf)):
+        return None
+    one, other = first.stored(), second.stored()
+    if one.view != other.view or one.blob.crc is None or other.blob.crc is None:
+        return None
+    if one.blob.crc == other.blob.crc:
+        return True
+    # A CRC also covers padding and neighbours, which may differ where the tensor does not.
+    return False if one.contiguous and one.nbytes == one.blob.size else None
+
+
+def mark_as_beside_shards(tensors: Iterable[LazyTensor]) -> None:
+    """For plain tensors whose files turn out to hold slices of flat parameters."""
+    for tensor in tensors:
+        if isinstance(tensor, Copies):
+            tensor.kinship = Kinship.BESIDE_SHARDS
+
+
+def copies_of(tensor: LazyTensor) -> Sequence[tuple[int, LazyTensor]]:
+    return tensor.copies if isinstance(tensor, Copies) else [(0, tensor)]

@@ -1,0 +1,54 @@
+"""Element types, under the names that safetensors, torch and numpy give them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    torch: str
+    safetensors: str | None
+    size: int
+    numpy: str | None = None
+    storage: str | None = None
+    """The class that torch.save names for a storage of this type."""
+
+    @property
+    def castable(self) -> bool:
+        """Whether this is a real float of 16 bits or more."""
+        return self in (F64, F32, F16, BF16)
+
+    def __str__(self) -> str:
+        return self.torch
+
+
+F64 = DType("float64", "F64", 8, "<f8", "DoubleStorage")
+F32 = DType("float32", "F32", 4, "<f4", "FloatStorage")
+F16 = DType("float16", "F16", 2, "<f2", "HalfStorage")
+BF16 = DType("bfloat16", "BF16", 2, None, "BFloat16Storage")
+U8 = DType("uint8", "U8", 1, "u1", "ByteStorage")
+
+ALL = (
+    F64,
+    F32,
+    F16,
+    BF16,
+    U8,
+    DType("int64", "I64", 8, "<i8", "LongStorage"),
+    DType("int32", "I32", 4, "<i4", "IntStorage"),
+    DType("int16", "I16", 2, "<i2", "ShortStorage"),
+    DType("int8", "I8", 1, "i1", "CharStorage"),
+    DType("uint64", "U64", 8, "<u8"),
+    DType("uint32", "U32", 4, "<u4"),
+    DType("uint16", "U16", 2, "<u2"),
+    DType("bool", "BOOL", 1, "?", "BoolStorage"),
+    DType("complex64", "C64", 8, "<c8", "ComplexFloatStorage"),
+    DType("complex128", None, 16, "<c16", "ComplexDoubleStorage"),
+    DType("float8_e4m3fn", "F8_E4M3", 1),
+    DType("float8_e5m2", "F8_E5M2", 1),
+    DType("float8_e4m3fnuz", "F8_E4M3FNUZ", 1),
+    DType("float8_e5m2fnuz", "F8_E5M2FNUZ", 1),
+    DType("float8_e8m0fnu", "F8_E8M0", 1),
+)
+BY_TORCH = {dtype.torch: dtype for dtype in ALL}
+BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}
+BY_STORAGE = {dtype.storage: dtype for dtype in ALL if dtype.storage} | {"UntypedStorage": U8}

@@ -1,0 +1,100 @@
+"""The one abstraction: a tensor that can fill a buffer with a range of its elements."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+from fsdpconv.errors import Error
+from fsdpconv.tensors.dtypes import DType
+
+Shape = tuple[int, ...]
+BLOCK = 1 << 20
+LARGE_BLOCK = 16 << 20
+WHOLE = 1 << 62
+
+
+class LazyTensor:
+    # No ABCMeta: it makes isinstance several times slower, and there can be millions of tensors.
+    __slots__ = ("dtype", "numel", "shape")
+
+    def __init__(self, dtype: DType, shape: Shape) -> None:
+        self.dtype, self.shape, self.numel = dtype, shape, math.prod(shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.size
+
+    @abstractmethod
+    def fill(self, start: int, out: memoryview) -> None:
+        """Fill the byte buffer `out` with the elements from `start` on, in row-major order."""
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        """The tensors that `fill` reads."""
+        return ()
+
+    def block_hint(self) -> int:
+        """BLOCK; LARGE_BLOCK where each fill has a high fixed cost; WHOLE where fills must come in order."""
+        return max([tensor.block_hint() for tensor in self.inputs()], default=BLOCK)
+
+    def spot_check(self) -> None:
+        """Raise if this tensor, apart from its inputs, cannot be read, going by metadata and headers."""
+
+    def read(self, start: int = 0, count: int | None = None) -> bytearray:
+        buffer = bytearray((self.numel - start if count is None else count) * self.dtype.size)
+        if buffer:
+            self.fill(start, memoryview(buffer))
+        return buffer
+
+    def spans(self, widest: int = 0) -> Iterator[tuple[int, int]]:
+        """(start, count) steps that cover the tensor, each a block when an element takes `widest` bytes."""
+        step = min(self.block_hint(), LARGE_BLOCK) // (widest or self.dtype.size)
+        return ((start, min(step, self.numel - start)) for start in range(0, self.numel, step))
+
+    def fill_all(self, out: memoryview) -> None:
+        size = self.dtype.size
+        for start, count in self.spans():
+            self.fill(start, out[start * size : (start + count) * size])
+
+
+Tensors = dict[str, LazyTensor]
+
+
+class Unreadable(LazyTensor):
+    """Stands where a tensor should be, so that only a job that needs it is refused."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, dtype: DType, shape: Shape, error: Error) -> None:
+        super().__init__(dtype, shape)
+        self.error = error
+
+    def spot_check(self) -> None:
+        raise self.error
+
+    def fill(self, start: int, out: memoryview) -> None:
+        raise self.error
+
+
+def reachable(tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None) -> Iterator[LazyTensor]:
+    """The tensors and everything that they read, each once, except those already `seen`."""
+    seen = set() if seen is None else seen
+    pending = list(tensors)[::-1]
+    while pending:
+        tensor = pending.pop()
+        if tensor not in seen:
+            seen.add(tensor)
+            yield tensor
+            pending.extend(reversed(tensor.inputs()))
+
+
+def spot_check(tensors: Iterable[LazyTensor]) -> None:
+    for tensor in reachable(tensors):
+        tensor.spot_check()
+
+
+def same_bytes(first: LazyTensor, second: LazyTensor) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return first is second or all(first.read(*span) == second.read(*span) for span in first.spans())

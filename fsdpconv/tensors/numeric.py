@@ -1,0 +1,71 @@
+"""Bytes as numpy numbers and back, for the dtypes that numpy lacks too. Importing this imports numpy."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsdpconv.tensors.dtypes import BF16, F64, DType
+from fsdpconv.tensors.lazy import LazyTensor
+
+Array = NDArray[Any]
+
+# Exponent bits, exponent bias, and the codes that mean NaN.
+_FLOAT8 = {
+    "float8_e4m3fn": (4, 7, [0x7F, 0xFF]),
+    "float8_e5m2": (5, 15, [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]),
+    "float8_e4m3fnuz": (4, 8, [0x80]),
+    "float8_e5m2fnuz": (5, 16, [0x80]),
+}
+_BF16_NAN = 0x7FC0
+
+
+@cache
+def _float8_values(name: str) -> Array:
+    codes = np.arange(256)
+    if name == "float8_e8m0fnu":
+        return np.where(codes == 255, np.nan, 2.0 ** (codes - 127)).astype(np.float32)
+    exponent_bits, bias, nans = _FLOAT8[name]
+    steps = 1 << (7 - exponent_bits)
+    exponent, fraction = np.divmod(codes & 0x7F, steps)
+    values = (fraction / steps + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    if name == "float8_e5m2":
+        values[[0x7C, 0xFC]] = np.inf
+    values[128:] *= -1
+    values[nans] = np.nan
+    return np.asarray(values, np.float32)
+
+
+def decode(raw: bytes | bytearray | memoryview, dtype: DType) -> Array:
+    """The exact values. bfloat16 and 8-bit floats come as float32."""
+    if dtype.numpy:
+        return np.frombuffer(raw, dtype.numpy)
+    if dtype is BF16:
+        wide = np.frombuffer(raw, "<u2").astype("<u4")
+        wide <<= 16
+        return wide.view("<f4")
+    return _float8_values(dtype.torch)[np.frombuffer(raw, np.uint8)]
+
+
+def values(tensor: LazyTensor, start: int = 0, count: int | None = None) -> Array:
+    return decode(tensor.read(start, count), tensor.dtype)
+
+
+def encode(numbers: Array, dtype: DType, out: memoryview, *, finite: bool = False) -> None:
+    """Round as torch does: to nearest even, and from float64 by way of float32. `finite` promises no NaN."""
+    with np.errstate(all="ignore"):
+        if dtype.castable and dtype is not F64:
+            numbers = numbers.astype("<f4", copy=False)
+        if dtype is not BF16:
+            np.frombuffer(out, dtype.numpy)[:] = numbers
+            return
+        bits, target = numbers.view("<u4"), np.frombuffer(out, "<u2")
+        rounded = bits >> 16
+        rounded &= 1
+        rounded += bits
+        rounded += 0x7FFF
+        rounded >>= 16
+        target[:] = rounded
+        if not finite:
+            target[np.isnan(numbers)] = _BF16_NAN
