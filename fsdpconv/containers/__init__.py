@@ -1,0 +1,1 @@
+"""The file formats that hold tensors: pickles, torch files and safetensors."""
