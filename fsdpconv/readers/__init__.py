@@ -1,0 +1,1 @@
+"""Finding a checkpoint, and one reader a format."""

@@ -1,0 +1,89 @@
+"""What every reader takes, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsdpconv.errors import DamagedError, Error
+from fsdpconv.notes import Notes
+from fsdpconv.storage.base import Place
+from fsdpconv.tensors.lazy import LazyTensor
+
+KeyPath = tuple[str | int, ...]
+
+
+class Position(int):
+    """A step of a path that indexes a list, where a plain int is the key of a dict."""
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+@dataclass
+class Value:
+    """Something other than a tensor, as each rank stored it. It is not opened until it is asked for."""
+
+    loaders: list[Callable[[], Any]]
+    hides_tensors: bool = False
+
+    def load(self) -> Any:
+        return self.loaders[0]()
+
+
+@dataclass
+class Checkpoint:
+    format: str
+    tensors: dict[KeyPath, LazyTensor] = field(default_factory=dict)
+    values: dict[KeyPath, Value] = field(default_factory=dict)
+    files: int = 0
+    ranks: int | None = None
+    rank_files: dict[int, str] = field(default_factory=dict)
+    """For numbered files, the file behind each rank number in `Copies`."""
+    problems: list[Error] = field(default_factory=list)
+    """Faults that put every tensor in doubt. A fault of one tensor is in that tensor, as an Unreadable."""
+    module_order: dict[KeyPath, list[str]] = field(default_factory=dict)
+    """The module paths in each state dict's `_metadata`."""
+    ordered: bool = True
+    """Whether `tensors` is in the order in which the model listed them."""
+    shapes_inferred: bool = False
+    """Whether global shapes were added up from the shards, so that a lost last rank would not show."""
+
+
+@dataclass(eq=False)
+class Candidate:
+    """Files that may be one checkpoint, going by their names."""
+
+    read: Callable[[Candidate, Notes], Checkpoint]
+    pattern: str
+    """The file names with the rank or shard number masked."""
+    folders: list[Place]
+    files: list[Place]
+    sharded: bool
+    whole_folder: bool = False
+    index: Place | None = None
+    named: list[Place] = field(default_factory=list)
+    """The files that the user pointed at."""
+    trail: tuple[str, ...] = ()
+    """The folders between SRC and the files."""
+
+    @property
+    def place(self) -> Place:
+        """What to pass as SRC to get this candidate."""
+        if self.whole_folder:
+            return self.folders[0]
+        return self.index or (self.named or self.files)[0]
+
+    def __str__(self) -> str:
+        several = len(self.files) > 1 and not (self.whole_folder or self.named)
+        return str(self.folders[0] if several else self.place)
+
+
+def contained(name: object, where: object) -> str:
+    """A file name from metadata, once it is known not to lead out of the checkpoint's folder."""
+    parts = name.replace("\\", "/").split("/") if isinstance(name, str) else [""]
+    if not isinstance(name, str) or not name.isprintable() or ":" in name or any(part in ("", "..") for part in parts):
+        raise DamagedError(f"{where} names the file {str(name)[:200]!r}, which is outside its folder. It was not read.")
+    return name

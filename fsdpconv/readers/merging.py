@@ -1,0 +1,186 @@
+"""Makes one checkpoint of numbered files: shards are put together, and repeated tensors become copies."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fsdpconv import limits
+from fsdpconv.errors import AmbiguousError, DamagedError, Error
+from fsdpconv.notes import Notes
+from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
+from fsdpconv.readers.file_groups import is_part, names_a_rank, numbered, stated_world
+from fsdpconv.readers.local_shards import LocalShards, Membership
+from fsdpconv.storage.base import Place
+from fsdpconv.tensors.assembled import Piece, assemble
+from fsdpconv.tensors.computed import Reduced
+from fsdpconv.tensors.copies import Copies, Kinship
+from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
+from fsdpconv.text import rank_list, some
+
+_SAVE_EVERY_RANK = "Every rank must save a file of its own, or all must call torch.distributed.checkpoint.save."
+_STEP_KEYS = ("step", "steps", "global_step", "iteration", "iter_num", "epoch", "num_updates")
+
+
+@dataclass
+class RankFile:
+    place: Place
+    tensors: dict[KeyPath, LazyTensor | LocalShards]
+    values: dict[KeyPath, Value] = field(default_factory=dict)
+    module_order: dict[KeyPath, list[str]] = field(default_factory=dict)
+    rank: int = 0
+
+    def memberships(self) -> set[Membership]:
+        return {t.membership for t in self.tensors.values() if isinstance(t, LocalShards) and t.membership}
+
+    @property
+    def sharded(self) -> bool:
+        return any(isinstance(tensor, LocalShards) for tensor in self.tensors.values())
+
+
+def load_each(places: list[Place], load: Callable[[Place], RankFile]) -> tuple[list[RankFile], list[Error]]:
+    """The files that open, in numeric order, and why the others do not."""
+    files, problems = [], []
+    for number, place in numbered(places):
+        try:
+            files.append(load(place))
+            files[-1].rank = number
+        except DamagedError as error:
+            problems.append(error)
+    if not files:
+        raise problems[0]
+    return files, [*problems]
+
+
+def merge(format: str, files: list[RankFile], problems: list[Error], notes: Notes) -> Checkpoint:
+    checkpoint = Checkpoint(format, files=len(files), problems=problems)
+    sharded = any(file.sharded for file in files)
+    world = _number_by_metadata(files) if sharded else 0
+    files.sort(key=lambda file: file.rank)
+    parts: dict[KeyPath, list[tuple[RankFile, LazyTensor | LocalShards]]] = defaultdict(list)
+    for file in files:
+        for path, tensor in file.tensors.items():
+            parts[path].append((file, tensor))
+        for path, value in file.values.items():
+            known = checkpoint.values.setdefault(path, Value([], value.hides_tensors))
+            known.loaders += value.loaders
+        checkpoint.module_order = file.module_order | checkpoint.module_order
+        limits.enforce(len(parts), limits.TENSORS, "tensors", file.place)
+    kinship = Kinship.BESIDE_SHARDS if sharded else Kinship.UNKNOWN
+    for path, found in parts.items():
+        plain = [(file.rank, tensor) for file, tensor in found if isinstance(tensor, LazyTensor)]
+        if len(plain) == len(found):
+            checkpoint.tensors[path] = plain[0][1] if len(plain) == 1 else Copies(plain, kinship)
+        else:
+            checkpoint.tensors[path] = _join_shards(dotted(path), found, notes)
+    checkpoint.rank_files = {file.rank: str(file.place) for file in files}
+    if sharded or names_a_rank(files[0].place):
+        checkpoint.ranks = max(world, len(files), stated_world(files[0].place.name))
+    if not problems:
+        problems += _missing_ranks(checkpoint, files, notes) if sharded else _gaps(checkpoint, files)
+        problems += _mixed_steps(checkpoint) if checkpoint.ranks else []
+    return checkpoint
+
+
+def _number_by_metadata(files: list[RankFile]) -> int:
+    """Replace the ranks in the file names by those inside the files, and return the world size."""
+    world = 0
+    claimed: dict[int, RankFile] = {}
+    schemes: dict[KeyPath, tuple[RankFile, str]] = {}
+    for file in files:
+        for path, tensor in file.tensors.items():
+            if isinstance(tensor, LocalShards) and not tensor.error:
+                scheme = f"{tensor.dtype} {list(tensor.shape)} on {tensor.scheme}"
+                first, expected = schemes.setdefault(path, (file, scheme))
+                if scheme != expected:
+                    raise DamagedError(
+                        f"{first.place} and {file.place} are from different runs: {dotted(path)} is {expected} in "
+                        f"the first, and {scheme} in the second. Keep each run's files in a folder of their own; "
+                        "a file that another run overwrote is lost."
+                    )
+        for membership in file.memberships():
+            file.rank, world = membership.rank, max(world, membership.world)
+        if claimed.setdefault(file.rank, file) is not file:
+            raise AmbiguousError(
+                f"{claimed[file.rank].place} and {file.place} were both saved by rank {file.rank}, so they are from "
+                "different runs or steps. Pass the files of one as SRC."
+            )
+    return world
+
+
+def _join_shards(name: str, found: list[tuple[RankFile, LazyTensor | LocalShards]], notes: Notes) -> LazyTensor:
+    shards = [(file.rank, part) for file, part in found if isinstance(part, LocalShards)]
+    first = next((part for _, part in shards if not part.error), shards[0][1])
+    errors = [part.error for _, part in shards if part.error]
+    if len(shards) < len(found):
+        errors.append(
+            DamagedError(f"{name} is sharded in some files and whole in others: they are from different runs.")
+        )
+    if errors:
+        return Unreadable(first.dtype, first.shape, errors[0])
+    if first.order_in_doubt:
+        notes.warn(
+            "These DTensors are cut twice along one dimension by a torch older than 2.5. They are joined as their "
+            "placements say, but FSDP2 with tensor parallelism then stored rows in another order. Test the model."
+        )
+    boxes: dict[tuple[Shape, Shape], dict[Shape, list[tuple[int, LazyTensor]]]] = defaultdict(lambda: defaultdict(list))
+    for rank, part in shards:
+        for corner, tensor in part.boxes:
+            boxes[corner, tensor.shape][part.term].append((rank, tensor))
+    reduction, count = next(((p.reduction, p.terms) for _, p in shards if p.reduction), (None, 1))
+    pieces = []
+    for (corner, _), terms in boxes.items():
+        tensors = [copies[0][1] if len(copies) == 1 else Copies(copies, Kinship.REPLICAS) for copies in terms.values()]
+        if len(tensors) == count:
+            lowest = next(iter(terms.values()))[0][0]
+            pieces.append(Piece(corner, Reduced(tensors, reduction) if reduction else tensors[0], lowest))
+    return assemble(name, first.dtype, first.shape, pieces, f"The absent values are lost. {_SAVE_EVERY_RANK}")
+
+
+def _missing_ranks(checkpoint: Checkpoint, files: list[RankFile], notes: Notes) -> list[Error]:
+    absent = set(range(checkpoint.ranks or 0)) - {file.rank for file in files}
+    if not absent:
+        return []
+    groups = {membership.holders for file in files for membership in file.memberships()}
+    # A rank on no mesh that we have seen is another pipeline stage, with tensors of its own.
+    accounted_for = None in groups or absent <= frozenset().union(*filter(None, groups))
+    if accounted_for and not any(isinstance(tensor, Unreadable) for tensor in checkpoint.tensors.values()):
+        notes.warn(f"No file of {rank_list(absent)} was found, but the others hold all of every tensor that they name.")
+        return []
+    return [_incomplete(files, absent, checkpoint.ranks or 0)]
+
+
+def _gaps(checkpoint: Checkpoint, files: list[RankFile]) -> list[Error]:
+    """Plain files say nothing of the others, so go by their numbers."""
+    repeats = Counter(path for file in files for path in file.tensors)
+    # Files with the same names are whole copies or flat slices, and are judged once it is known which.
+    if min(repeats.values(), default=len(files)) == len(files) or is_part(files[0].place.name):
+        return []
+    lowest = 0 if checkpoint.ranks else min(files[0].rank, 1)
+    limits.enforce(files[-1].rank, limits.RANKS, "ranks", files[-1].place)
+    expected = range(lowest, max(files[-1].rank + 1, stated_world(files[0].place.name)))
+    absent = set(expected) - {file.rank for file in files}
+    return [_incomplete(files, absent, len(expected))] if absent else []
+
+
+def _incomplete(files: list[RankFile], absent: set[int], world: int) -> Error:
+    return DamagedError(
+        f"The checkpoint is incomplete: {len(files)} of {world} rank files found ({some(f.place for f in files)}); "
+        f"missing: {rank_list(absent)}. If each node saved to its own disk, pass every node's folder as SRC. If the "
+        f"files were never written, their shards are lost. {_SAVE_EVERY_RANK}"
+    )
+
+
+def _mixed_steps(checkpoint: Checkpoint) -> list[Error]:
+    for path, value in checkpoint.values.items():
+        if path and path[-1] in _STEP_KEYS and len(path) <= 2:
+            steps = [load() for load in value.loaders]
+            if all(type(step) is int for step in steps) and len(set(steps)) > 1:
+                files = checkpoint.rank_files.values()
+                seen = {step: f"{step} in {file}" for step, file in zip(steps, files, strict=False)}
+                return [
+                    DamagedError(
+                        f"The rank files are from different steps: {dotted(path)} is {some(seen.values())}. The job "
+                        "probably died while overwriting them; use a checkpoint whose files are all from one step."
+                    )
+                ]
+    return []

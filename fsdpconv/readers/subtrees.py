@@ -1,0 +1,162 @@
+"""Finds the model's weights among everything else that a checkpoint holds."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fsdpconv.errors import AmbiguousError, DamagedError
+from fsdpconv.notes import Notes
+from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.text import some
+
+_T = TypeVar("_T")
+_MODEL_KEY = re.compile(
+    r"(fsdp_?|sharded_?)?(model|module|net|network)(_?(state|sd|weights)(_?dict)?)?|state_?dict|weights", re.I
+)
+_AVERAGE = re.compile(r"(^|[_.-])(ema|swa|averaged?|avg)([_.-]|$)", re.I)
+OPTIMIZER = re.compile(r"(^|_)(opt|optim|optims|optimi[sz]ers?)([_0-9]|$)", re.I)
+_BOOKKEEPING = re.compile(
+    r"(^|_)(sched|schedulers?|rngs?|random_states?|scaler|data_?loaders?|train_state|trainer_state|extra_state|"
+    r"callbacks|loops|metrics|args|hyper_parameters|param_groups)([_0-9]|$)",
+    re.I,
+)
+_COUNTER = re.compile(r"(global_|train_)?(step|epoch|iter|iteration)s?|(best_|train_|val_)*(loss|acc|accuracy)", re.I)
+_FLATTENED_STATE = re.compile(r"(chained_[0-9]+\.)?optim(izer)?\.(state|param_groups|distributed)\b|rng_state/")
+_PARAMETER = re.compile(r"(weight|bias|flat_param)$")
+_MOMENT = re.compile(r"(^|\.)(exp_avg|exp_avg_sq|momentum_buffer|square_avg)$")
+
+
+@dataclass
+class Selection:
+    """One sub-tree, with paths relative to it."""
+
+    key: str
+    tensors: dict[KeyPath, LazyTensor]
+    values: dict[KeyPath, Value]
+    module_order: list[str]
+    is_training_state: bool
+
+    def named(self) -> Tensors:
+        tensors = {dotted(path): tensor for path, tensor in self.tensors.items()}
+        if len(tensors) < len(self.tensors):
+            raise AmbiguousError(f"Two tensors under '{self.key}' have one dotted name. Choose a deeper --key.")
+        return tensors
+
+
+def _is_training_state(path: KeyPath) -> bool:
+    *parents, leaf = map(str, path)
+    if any(OPTIMIZER.search(step) or _BOOKKEEPING.search(step) for step in parents if "." not in step):
+        return True
+    if parents:
+        # An optimizer's own state dict is {"state": {parameter: {...}}}, or {"state": {"parameter.exp_avg": ...}}.
+        return (leaf == "step" and "state" in parents[:-1]) or (_MOMENT.search(leaf) is not None and "state" in parents)
+    return bool(_FLATTENED_STATE.match(leaf) or _COUNTER.fullmatch(leaf) or re.fullmatch(r"\w*rng(_states?)?", leaf))
+
+
+def _looks_like_weight(path: KeyPath, tensor: LazyTensor) -> bool:
+    return len(tensor.shape) > 1 or re.search(r"\.|weight|bias|param", str(path[-1])) is not None
+
+
+def _root_of(parents: KeyPath) -> KeyPath:
+    """The innermost container that is named like a model, or else the tensor's own."""
+    depths = [n for n, step in enumerate(parents, 1) if _MODEL_KEY.fullmatch(str(step))]
+    return parents[: depths[-1]] if depths else parents
+
+
+def weight_groups(checkpoint: Checkpoint) -> dict[KeyPath, list[KeyPath]]:
+    """The sub-trees that may be a model, each with the paths of its tensors."""
+    optimizers = {path[:-1] for path in (*checkpoint.values, *checkpoint.tensors) if path[-1:] == ("param_groups",)}
+    optimizers |= {path[: path.index("param_groups")] for path in checkpoint.values if "param_groups" in path}
+    by_parent: dict[KeyPath, list[KeyPath]] = defaultdict(list)
+    for path in checkpoint.tensors:
+        by_parent[path[:-1]].append(path)
+    groups: dict[KeyPath, list[KeyPath]] = defaultdict(list)
+    for parents, paths in by_parent.items():
+        if not any(step == "state" and parents[:n] in optimizers for n, step in enumerate(parents)):
+            if parents and any(map(_is_training_state, paths[:4])):
+                continue
+            groups[_root_of(parents)] += [path for path in paths if parents or not _is_training_state(path)]
+    likely = {
+        root: paths
+        for root, paths in groups.items()
+        if any(_looks_like_weight(p, checkpoint.tensors[p]) for p in paths)
+    }
+    return likely or {root: paths for root, paths in groups.items() if paths}
+
+
+def select_weights(checkpoint: Checkpoint, where: object, notes: Notes) -> Selection:
+    groups = weight_groups(checkpoint)
+    if not groups:
+        if checkpoint.problems:
+            raise checkpoint.problems[0]
+        if not checkpoint.tensors:
+            raise DamagedError(f"{where} holds no tensors, or only inside objects of classes that are not modules.")
+        raise AmbiguousError(
+            f"{where} holds no model weights, only optimizer or other training state ({some(top_keys(checkpoint))}). "
+            "The weights are usually in a folder or file beside it. To export this state itself, name it with --key."
+        )
+    roots = [root for root in groups if not _AVERAGE.search(dotted(root))] or list(groups)
+    preferred = [root for root in roots if _is_named_a_model(root, groups[root])] or roots
+    if len(preferred) > 1:
+        raise AmbiguousError(
+            f"{where} holds several sets of weights: {some((dotted(root) or '.' for root in groups), 10)}. "
+            "Choose one with --key ('.' is the top level)."
+        )
+    root = preferred[0]
+    if others := [dotted(other) or "." for other in groups if other != root]:
+        notes.warn(
+            f"Took the weights under '{dotted(root) or '.'}', and left out {some(others)}. --key chooses others."
+        )
+    tensors = {path[len(root) :]: checkpoint.tensors[path] for path in groups[root]}
+    values = {path[-1:]: value for path, value in checkpoint.values.items() if path and path[:-1] == root}
+    return Selection(dotted(root), tensors, values, checkpoint.module_order.get(root, []), False)
+
+
+def _is_named_a_model(root: KeyPath, paths: list[KeyPath]) -> bool:
+    if root:
+        return _MODEL_KEY.fullmatch(str(root[-1])) is not None
+    return any("." in str(path[0]) for path in paths)
+
+
+def top_keys(checkpoint: Checkpoint) -> list[str]:
+    keys = (dotted(path[:1]).partition(".")[0] for path in (*checkpoint.tensors, *checkpoint.values))
+    return [key for key in dict.fromkeys(keys) if key]
+
+
+def _below(entries: dict[KeyPath, _T], key: str) -> dict[KeyPath, _T]:
+    """The entries under a dotted key that ends where a container does."""
+    found = {}
+    for path, entry in entries.items():
+        prefix = ""
+        for depth, step in enumerate(path):
+            prefix += f"{step}."
+            if len(prefix) > len(key):
+                if prefix == f"{key}.":
+                    found[path[depth + 1 :]] = entry
+                break
+    return found
+
+
+def select_key(checkpoint: Checkpoint, key: str) -> Selection | None:
+    """The sub-tree at a dotted path; `.` is the top level."""
+    if key == ".":
+        weights_only = weight_groups(checkpoint).get(())
+        is_state = not weights_only
+        tensors = {path: checkpoint.tensors[path] for path in weights_only or checkpoint.tensors}
+        return Selection(
+            "", tensors, checkpoint.values if is_state else {}, checkpoint.module_order.get((), []), is_state
+        )
+    tensors, values = _below(checkpoint.tensors, key), _below(checkpoint.values, key)
+    if () in tensors:
+        tensors = {(key,): tensors[()]}
+    if not tensors and not values:  # The key may end inside a dotted name.
+        inside = {dotted(path): tensor for path, tensor in checkpoint.tensors.items()}
+        tensors = {(name[len(key) + 1 :],): t for name, t in inside.items() if name.startswith(f"{key}.")}
+        if not tensors:
+            return None
+    weights = {checkpoint.tensors[path] for paths in weight_groups(checkpoint).values() for path in paths}
+    like_weights = sum(t in weights or _PARAMETER.search(dotted(path[-1:])) is not None for path, t in tensors.items())
+    is_state = 2 * like_weights <= len(tensors)
+    return Selection(key, tensors, values, _below(checkpoint.module_order, key).get((), []), is_state)
