@@ -1,0 +1,1 @@
+"""Layouts, and cutting flat parameters into named ones."""

@@ -1,0 +1,164 @@
+"""Cuts flat parameters into the named ones of a layout, and proves that the layout fits."""
+
+import struct
+from collections.abc import Container, Iterable, Iterator
+from typing import NamedTuple
+
+from fsdpconv.errors import DamagedError
+from fsdpconv.flat.layout import Entry
+from fsdpconv.flat.units import SAVE_PROPERLY, Unit
+from fsdpconv.tensors.copies import Copies, copies_of
+from fsdpconv.tensors.dtypes import BF16, F16, F32, F64
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.tensors.views import Slice
+
+# From torch 2.1, use_orig_params=True starts each parameter on 16 bytes of the compute dtype, and fills with 42.
+ALIGNMENTS = (1, 4, 8, 2, 16)
+_FILLER = {
+    F64: struct.pack("<d", 42),
+    F32: struct.pack("<f", 42),
+    F16: struct.pack("<e", 42),
+    BF16: struct.pack("<f", 42)[2:],
+}
+
+
+class _Fit(NamedTuple):
+    starts: dict[str, int]
+    end: int
+    gaps: list[tuple[int, int]]
+
+
+def has_fragments(entries: Iterable[Entry], stored: Tensors) -> bool:
+    """Whether named tensors beside the flat ones are the 1-D pieces that use_orig_params=True leaves."""
+    return any(entry.name in stored and _is_fragment(entry, stored[entry.name]) for entry in entries)
+
+
+def _is_fragment(entry: Entry, tensor: LazyTensor) -> bool:
+    shapes = [copy.shape for _, copy in copies_of(tensor)]
+    return (
+        not entry.buffer and any(shape != entry.shape for shape in shapes) and all(len(shape) == 1 for shape in shapes)
+    )
+
+
+def owner_of(name: str, paths: Container[str]) -> str | None:
+    """The unit with the longest path that leads to `name`."""
+    while name:
+        name = name.rpartition(".")[0]
+        if name in paths:
+            return name
+    return None
+
+
+def cut(units: list[Unit], entries: list[Entry], stored: Tensors, origin: str) -> Tensors:
+    """Every tensor of the model, from the units and the tensors `stored` by name beside them."""
+    fragmented = has_fragments(entries, stored)
+    members: dict[str, list[Entry]] = {unit.path: [] for unit in units}
+    result = dict(stored)
+    doubtful: Tensors = {}
+    orphans: list[Entry] = []
+    for entry in entries:
+        if entry.buffer:
+            continue
+        tensor = stored.get(entry.name)
+        if tensor is not None and not _is_fragment(entry, tensor):
+            # A vector that lay wholly on the one rank whose copy we have looks like an ignored module's.
+            if not (fragmented and len(entry.shape) == 1 and not isinstance(tensor, Copies)):
+                continue
+            doubtful[entry.name] = tensor
+        else:
+            result.pop(entry.name, None)
+        owner = owner_of(entry.name, members)
+        (orphans if owner is None else members[owner]).append(entry)
+    ties = {entry.name: entry.tied_to or entry.name for entry in entries}
+    for unit in sorted(units, key=lambda unit: -len(unit.path)):
+        elsewhere = {ties[name] for name in result if name in ties and name not in doubtful}
+        named = _cut_unit(unit, members[unit.path], elsewhere, doubtful)
+        if named is None:
+            raise _misfit(unit, units, members, origin)
+        result |= named
+    found = {ties[name]: tensor for name, tensor in reversed(result.items()) if name in ties}
+    for entry in entries:
+        if entry.name not in result and ties[entry.name] in found:
+            result[entry.name] = found[ties[entry.name]]
+    if lost := [entry.name for entry in orphans if entry.name not in result]:
+        raise DamagedError(f"The layout from {origin} has {lost[0]}, which no flat parameter of the checkpoint holds.")
+    return {entry.name: result[entry.name] for entry in entries if entry.name in result} | result
+
+
+def _distinct(entries: list[Entry], skipped: set[str]) -> list[Entry]:
+    """A tied parameter is stored once in a unit, at its first name."""
+    firsts: dict[str, Entry] = {}
+    for entry in entries:
+        firsts.setdefault(entry.tied_to or entry.name, entry)
+    return [entry for tie, entry in firsts.items() if tie not in skipped]
+
+
+def _cut_unit(unit: Unit, entries: list[Entry], elsewhere: set[str], doubtful: Tensors) -> Tensors | None:
+    # A parameter tied across units is stored in each, unless FSDP saw that an inner unit had already taken it.
+    for skipped in (set(), elsewhere):
+        distinct = _distinct(entries, skipped)
+        for fit in _fits(unit, distinct, doubtful):
+            if _padding_is_sound(unit, fit):
+                slices = {
+                    e.tied_to or e.name: Slice(unit.flat, fit.starts[e.name], e.shape)
+                    for e in distinct
+                    if e.name in fit.starts
+                }
+                return {e.name: slices[e.tied_to or e.name] for e in entries if (e.tied_to or e.name) in slices}
+    return None
+
+
+def _fits(unit: Unit, entries: list[Entry], doubtful: Tensors) -> Iterator[_Fit]:
+    for alignment in ALIGNMENTS:
+        starts, gaps, position = {}, [], 0
+        for entry in entries:
+            start = position + -position % alignment
+            if entry.name in doubtful and (
+                start + entry.numel > unit.flat.numel
+                or unit.flat.read(start, entry.numel) != doubtful[entry.name].read()
+            ):
+                continue
+            gaps.append((position, start - position))
+            starts[entry.name], position = start, start + entry.numel
+        # Without sharding, every rank saves the whole flat parameter.
+        unsharded = unit.plain and position * unit.shards == unit.flat.numel and _repeats(unit)
+        if unsharded or 0 <= unit.flat.numel - position < unit.shards:
+            yield _Fit(starts, unit.flat.numel if unsharded else position, gaps)
+
+
+def _repeats(unit: Unit) -> bool:
+    length = unit.flat.numel // unit.shards
+    probe = min(length, 1 << 16)
+    return unit.shards > 1 and all(
+        unit.flat.read(0, probe) == unit.flat.read(n * length, probe) for n in range(1, unit.shards)
+    )
+
+
+def _padding_is_sound(unit: Unit, fit: _Fit) -> bool:
+    filler = _FILLER.get(unit.flat.dtype, b"")
+    if any(unit.flat.read(start, count) != filler * count for start, count in fit.gaps if count):
+        return False
+    tail, count = unit.flat.read(fit.end), unit.flat.numel - fit.end
+    return tail == filler * count or (unit.plain and not any(tail))
+
+
+def _misfit(unit: Unit, units: list[Unit], members: dict[str, list[Entry]], origin: str) -> DamagedError:
+    totals = {u.path: sum(entry.numel for entry in _distinct(members[u.path], set())) for u in units}
+    expected, found = totals[unit.path], unit.flat.numel
+    counts = f"{unit.title} holds {found:,} elements, and the layout from {origin} gives it {expected:,}"
+    if unit.plain and expected > found > 0:
+        world = -(-expected // (found // unit.shards))
+        if all(-(-totals[u.path] // world) == u.flat.numel // u.shards for u in units):
+            return DamagedError(
+                f"The checkpoint is incomplete: {counts}. That is {unit.shards} of {world} ranks' slices "
+                f"({unit.shards / world:.1%}); the others are missing. If only these ranks saved, the rest is lost. "
+                f"{SAVE_PROPERLY} If every rank's file is here, the layout is wrong."
+            )
+    spare = found - expected
+    padding = (
+        f" The {spare:,} left over are not padding." if 0 < spare < unit.shards + 16 * len(members[unit.path]) else ""
+    )
+    return DamagedError(
+        f"The layout does not fit the checkpoint: {counts}.{padding} It must describe the model exactly as it was "
+        "trained, with any added tokens, heads or adapters. `inspect --save-layout` writes it out to be corrected."
+    )

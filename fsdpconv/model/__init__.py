@@ -1,0 +1,1 @@
+"""config.json, side files and facts about architectures. The one place that touches transformers."""

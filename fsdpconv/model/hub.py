@@ -1,0 +1,61 @@
+"""A base model that is named by a folder, a URL or a Hub id."""
+
+import os
+import re
+
+from fsdpconv.errors import SourceError
+from fsdpconv.readers.checkpoint import Candidate
+from fsdpconv.readers.file_groups import resolve_series
+from fsdpconv.readers.locate import candidates_in
+from fsdpconv.storage.base import Place
+from fsdpconv.storage.store import PathLike, Store
+
+_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*(@[\w./-]+)?")
+_WEIGHTS = re.compile(r"(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes", "tokenizer.model.v*"]
+
+
+class BaseModel:
+    """What `--model` names. A Hub model's small files are downloaded; its weights are only ever read by range."""
+
+    def __init__(self, name: PathLike, store: Store) -> None:
+        self.name, self._store = os.fspath(name), store
+        self.folder = store.place(name)
+        self.on_hub = False
+        if self.folder.is_file() and self.folder.name == "config.json":
+            self.folder = self.folder.parent
+        elif not self.folder.is_dir():
+            if self.folder.is_file() or not _HUB_ID.fullmatch(self.name):
+                raise SourceError(f"--model {self.name} is not a folder. Give the base model's folder or its Hub id.")
+            self.folder, self.on_hub = store.place(self._download()), True
+
+    def _download(self) -> str:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+        repository, _, revision = self.name.partition("@")
+        bars_were_on = not are_progress_bars_disabled()
+        disable_progress_bars()
+        try:
+            return str(snapshot_download(repository, revision=revision or None, allow_patterns=_SMALL_FILES))
+        except Exception as error:  # The client's classes differ between its releases.
+            reason = " ".join(str(error).split())[:200]
+            raise SourceError(
+                f"--model {self.name} is no folder here, and could not be fetched from the Hub ({reason}). Check the "
+                "spelling and the network; for a gated or private model, run `hf auth login`."
+            ) from error
+        finally:
+            if bars_were_on:
+                enable_progress_bars()
+
+    def weights(self) -> Candidate | None:
+        """The files that from_pretrained would load. A Hub model's are local if they happen to be in the cache."""
+        local = _published_weights(self.folder)
+        if not self.on_hub or (local and local.files and not resolve_series(local)[2]):
+            return local
+        return _published_weights(self._store.place(f"hf://{self.name}"))
+
+
+def _published_weights(folder: Place) -> Candidate | None:
+    found = [c for c in candidates_in(folder, folder.listing()[1]) if _WEIGHTS.fullmatch(c.place.name)]
+    return min(found, key=lambda c: ("safetensors" not in c.pattern, c.index is not None), default=None)

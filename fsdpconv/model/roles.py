@@ -1,0 +1,51 @@
+"""What a tensor is for, going by its name."""
+
+import re
+from collections.abc import Iterable
+
+_EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings|backbone\.embeddings)\.weight$"
+)
+_HEAD = re.compile(r"(^|\.)(lm_head|lm_head\.decoder|embed_out|predictions\.decoder|proj_out|vocab_projector)\.weight$")
+_OTHER_MODALITY = re.compile(
+    r"vision|visual|vpm|vit\.|image|audio|speech|talker|code|qformer|resampler|perceiver|projector\.\w+\.|connector|mtp"
+)
+_BUFFER = re.compile(
+    r"running_(mean|var)|num_batches_tracked|inv_freq|position_ids|mask|(attn|attention)\.bias$|_extra_state|freqs"
+)
+_LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.([0-9]{1,9})\.")
+
+
+def is_language_part(name: str) -> bool:
+    return not _OTHER_MODALITY.search(name.replace("encoder", "").replace("decoder", ""))
+
+
+def is_embedding(name: str) -> bool:
+    return _EMBEDDING.search(name) is not None and is_language_part(name)
+
+
+def is_head(name: str) -> bool:
+    return _HEAD.search(name) is not None and is_language_part(name) and not _LAYER.search(name)
+
+
+def is_buffer(name: str) -> bool:
+    return _BUFFER.search(name) is not None
+
+
+def is_parameter(name: str) -> bool:
+    """Whether the name is surely a parameter's."""
+    return re.search(r"(weight|bias|flat_param|_proj)(_\w+)?$", name) is not None and not is_buffer(name)
+
+
+def layer_of(name: str) -> int | None:
+    match = _LAYER.search(name)
+    return int(match[1]) if match else None
+
+
+def main_embedding(names: Iterable[str]) -> str | None:
+    """The token embedding that a head would be tied to, if that is clear."""
+    found = [name for name in names if "weight" in name and is_embedding(name) and layer_of(name) is None]
+    for preferred in ("", "shared", "decoder"):
+        if len(chosen := [name for name in found if preferred in name]) == 1:
+            return chosen[0]
+    return None
