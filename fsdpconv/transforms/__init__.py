@@ -1,0 +1,1 @@
+"""Maps from named lazy tensors to named lazy tensors."""

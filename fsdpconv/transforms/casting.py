@@ -1,0 +1,83 @@
+"""--dtype and --keep-fp32."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from fsdpconv.errors import UsageError
+from fsdpconv.notes import Notes
+from fsdpconv.tensors.computed import Cast
+from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.text import plural, some
+from fsdpconv.transforms.edits import matching
+
+_SPELLINGS = {
+    **dict.fromkeys(("bf16", "bfloat16"), BF16),
+    **dict.fromkeys(("fp16", "f16", "float16", "half"), F16),
+    **dict.fromkeys(("fp32", "f32", "float32", "float"), F32),
+}
+# Routers add these small biases to scores near 1, so rounding them changes which experts run.
+_ROUTER_BIAS = re.compile(r"(e_score_correction_bias|expert_bias(_E)?)$")
+_QUANTIZATION_PART = re.compile(
+    r"(.*)\.(weight\.(absmax|quant_map|nested_\w+|quant_state\.\w+)|weight_(global_)?scale(_inv|_2)?|input_scale|SCB|qweight)$"
+)
+
+
+def parse_dtype(spelling: object) -> DType:
+    name = str(spelling).strip().lower().removeprefix("torch.")
+    if name not in _SPELLINGS:
+        raise UsageError(f"--dtype must be bf16, fp16 or fp32, not {str(spelling)!r}.")
+    return _SPELLINGS[name]
+
+
+def quantized(tensors: Tensors) -> set[str]:
+    """Packed weights and their scales. bitsandbytes packs 4-bit values into floats so that FSDP can shard them."""
+    modules = {match[1] for name in tensors if (match := _QUANTIZATION_PART.match(name))}
+    return {
+        name
+        for name, tensor in tensors.items()
+        if (
+            modules
+            and (_QUANTIZATION_PART.match(name) or (name.rpartition(".")[0] in modules and not name.endswith(".bias")))
+        )
+        or (tensor.shape[1:] == (1,) and tensor.numel > 1 and re.search(r"(base_layer|_proj)\.weight$", name))
+    }
+
+
+def cast(tensors: Tensors, dtype: DType, keep: Sequence[str], notes: Notes) -> Tensors:
+    kept = quantized(tensors) | {name for name, t in tensors.items() if t.dtype is F32 and _ROUTER_BIAS.search(name)}
+    for glob in keep:
+        kept |= (names := matching(glob, tensors))
+        if not names:
+            notes.warn(f"--keep-fp32 '{glob}' matches no tensor.")
+    wanted = [name for name, tensor in tensors.items() if tensor.dtype.castable and tensor.dtype is not dtype]
+    if spared := [name for name in wanted if name in kept]:
+        notes.tell(f"Left {plural(len(spared), 'tensor')} uncast: {some(spared, 2)}.")
+    casts = {tensors[name]: _cast(tensors[name], dtype) for name in wanted if name not in kept}
+    return tensors | {name: casts[tensors[name]] for name in wanted if name not in kept}
+
+
+def _cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    # A merged weight is a cast of its fp32 value, and rounding that twice would lose accuracy.
+    source = tensor.source if isinstance(tensor, Cast) else tensor
+    return source if source.dtype is dtype else Cast(source, dtype)
+
+
+def main_dtype(tensors: Tensors) -> DType | None:
+    """The float dtype that most of the parameters have."""
+    counts: Counter[DType] = Counter()
+    for name, tensor in tensors.items():
+        if tensor.dtype.castable and not name.endswith(("attn.bias", "attention.bias")):  # Old causal masks are large.
+            counts[tensor.dtype] += tensor.numel
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def warn_of_overflow(tensors: Tensors, notes: Notes) -> None:
+    """Call after the tensors have been read."""
+    if overflowed := {name: t for name, t in tensors.items() if isinstance(t, Cast) and t.overflowed}:
+        dtype = next(iter(overflowed.values())).dtype
+        notes.warn(
+            f"Finite values overflow {dtype} and became infinite in {some(overflowed)}. "
+            f"Use {'--dtype bf16, or ' if dtype is F16 else ''}--keep-fp32 for them."
+        )

@@ -1,0 +1,122 @@
+"""Merges adapters into base weights, or says why that cannot be done exactly."""
+
+import math
+from collections.abc import Callable
+
+from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
+from fsdpconv.model import roles
+from fsdpconv.model.config import Config
+from fsdpconv.notes import Notes
+from fsdpconv.tensors.computed import Cast
+from fsdpconv.tensors.dtypes import F32, DType
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.text import plural
+from fsdpconv.transforms import base_weights, casting, hub_names, ties
+from fsdpconv.transforms.lora.merged import MergedBias, MergedWeight
+from fsdpconv.transforms.lora.parts import Parts, Target
+from fsdpconv.transforms.lora.settings import Settings
+
+# Options under which the adapter is not a fixed B @ A for each module.
+_UNMERGEABLE = (
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+)
+_BASE_ALTERING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+# Their Conv1D layers store a weight as (in, out).
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "gpt-sw3", "imagegpt", "decision_transformer")
+
+
+def _cannot(reason: str) -> UnsupportedError:
+    return UnsupportedError(f"This adapter cannot be merged exactly: {reason}. Use --lora adapter or --lora keep.")
+
+
+def merge(
+    parts: Parts, settings: Settings, config: Config | None, load_base: Callable[[], Tensors], notes: Notes
+) -> Tensors:
+    if settings.fields.get("peft_type", "LORA") != "LORA":
+        raise _cannot(f"it is of the type {settings.fields['peft_type']}")
+    if option := next((option for option in _UNMERGEABLE if settings.fields.get(option)), None):
+        raise _cannot(f"it uses {option}")
+    settings.tell_scales(parts, notes)
+    tensors = dict(parts.base) if parts.holds_base else _onto_published(parts, settings, config, load_base())
+    name_of = _published(None if parts.holds_base else config)
+    tensors |= {name_of(name): tensor for name, tensor in parts.saved.items()}
+    packed = casting.quantized(tensors)
+    for target in parts.targets.values():
+        name, scale = name_of(f"{target.name}.weight"), settings.scale(target)
+        base = tensors.get(name)
+        if name in packed or name.replace(".weight", ".qweight") in tensors or (base and not base.dtype.castable):
+            raise _cannot(f"the base weight {name} is quantized")
+        if base is None:
+            raise _cannot(f"there is no base weight {name}")
+        transposed = _is_transposed(target, base, settings, config)
+        tensors[name] = _as(MergedWeight(base, target, scale, transposed=transposed), base.dtype)
+        if added := target.parts.get("lora_B.bias"):
+            bias = tensors.get(name_of(f"{target.name}.bias"))
+            if bias is None or bias.shape != added.shape or "lora_magnitude_vector" in target.parts:
+                raise _cannot(f"{target.name} has a lora_bias that its base layer has no place for")
+            tensors[name_of(f"{target.name}.bias")] = _as(MergedBias(bias, added, scale), bias.dtype)
+    notes.tell(f"Merged LoRA into {plural(len(parts.targets), 'weight')}.")
+    if not any(_has_trained(target) for target in parts.targets.values()):
+        notes.warn("The LoRA update is zero everywhere, as before training: the merged weights equal the base model's.")
+    return tensors
+
+
+def _published(config: Config | None) -> Callable[[str], str]:
+    return lambda name: hub_names.published_name(name, config)
+
+
+def _as(tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    return tensor if dtype is F32 else Cast(tensor, dtype)
+
+
+def _has_trained(target: Target) -> bool:
+    return all(factor.read().strip(b"\0") for factor in (target.up, target.down))
+
+
+def _onto_published(parts: Parts, settings: Settings, config: Config | None, base: Tensors) -> Tensors:
+    """The base model's weights, overlaid with the whole tensors that came with the adapter."""
+    if str(init := settings.fields.get("init_lora_weights")).lower().startswith(_BASE_ALTERING_INITS):
+        raise _cannot(f"init_lora_weights={init} changed the base weights, and the checkpoint does not hold them")
+    name_of = _published(config)
+    touched = [name_of(name) for name in (*(f"{module}.weight" for module in parts.targets), *parts.base, *parts.saved)]
+    base = base_weights.spelled_like(base, touched)
+    # Training only one of a tied pair leaves the other as the base model had it.
+    if config and config.ties_head and any(roles.is_embedding(name) or roles.is_head(name) for name in touched):
+        head = next(filter(roles.is_head, touched), name_of("lm_head.weight"))
+        embedding = roles.main_embedding(parts.base)
+        was_shared = embedding is not None and embedding.removesuffix(".weight") in parts.targets
+        base = ties.with_head(
+            base | ({name_of(embedding): parts.base[embedding]} if embedding and was_shared else {}), head
+        )
+    return base | {name_of(name): tensor for name, tensor in parts.base.items()}
+
+
+def _is_transposed(target: Target, base: LazyTensor, settings: Settings, config: Config | None) -> bool:
+    """Whether the base weight is stored as (in, out), as embeddings and GPT-2's layers are."""
+    outputs, inputs = target.up.shape[0], target.down.numel // target.rank
+    flat = (base.shape[0], math.prod(base.shape[1:])) if len(base.shape) > 1 else ()
+    magnitude = target.parts.get("lora_magnitude_vector")
+    fits = target.up.numel == outputs * target.rank and (magnitude is None or magnitude.numel == outputs)
+    upright = fits and flat == (outputs, inputs) and not target.is_embedding
+    turned = fits and base.shape == (inputs, outputs)
+    if not (upright or turned):
+        raise DamagedError(
+            f"The adapter of {target.name} is {outputs} x {inputs}, which does not fit its base weight of shape "
+            f"{list(base.shape)}. Check --model; or use --lora adapter or --lora keep."
+        )
+    if upright != turned:
+        return turned
+    if config and config.model_type and "auto_map" not in config.fields:
+        return config.model_type in _CONV1D_MODELS and not roles.is_head(f"{target.name}.weight")
+    if "fan_in_fan_out" in settings.fields:
+        return bool(settings.fields["fan_in_fan_out"])
+    if target.name.endswith((".c_proj", ".q_attn", ".c_fc")):
+        raise AmbiguousError(f"{target.name} is square, and may be stored transposed. Pass --model or --lora-config.")
+    return False
