@@ -1,0 +1,1 @@
+"""Findings about values, and comparison."""

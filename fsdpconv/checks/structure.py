@@ -1,0 +1,41 @@
+"""Names and shapes against the model that the config or layout describes."""
+
+from collections.abc import Iterator
+
+from fsdpconv.checks.finding import Finding
+from fsdpconv.flat.layout import Entry
+from fsdpconv.model import roles
+from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.text import plural, some
+
+
+def check_structure(tensors: Tensors, entries: list[Entry], origin: str, *, partial: bool) -> Iterator[Finding]:
+    """With `partial`, absent tensors are expected: the user selected some, or the names cannot be matched for sure."""
+    present = {entry.tied_to or entry.name for entry in entries if entry.name in tensors}
+    absent = [entry.name for entry in entries if not entry.buffer and (entry.tied_to or entry.name) not in present]
+    if absent:
+        yield Finding(
+            "note" if partial else "damage",
+            "missing",
+            absent[0],
+            f"The model from {origin} has {plural(len(absent), 'parameter')} that the checkpoint lacks, and would "
+            f"load as random: {some(absent)}. If they were frozen and not saved, convert with --fill-missing.",
+        )
+    known = {entry.name for entry in entries}
+    if extra := [name for name in tensors if name not in known and not roles.is_buffer(name)]:
+        message = f"The model from {origin} does not use {plural(len(extra), 'tensor')}: {some(extra)}."
+        yield Finding("note", "unexpected", extra[0], message)
+    embedding = roles.main_embedding(tensors)
+    rows = {(entry.shape[:1], tensors[entry.name].shape[:1]) for entry in entries if entry.name == embedding}
+    for entry in entries:
+        shape = tensors[entry.name].shape if entry.name in tensors else entry.shape
+        if shape == entry.shape:
+            continue
+        sizes = f"Its shape is {list(shape)}, and the model from {origin} has {list(entry.shape)}"
+        of_vocabulary = entry.name == embedding or roles.is_head(entry.name) or entry.name.endswith(".bias")
+        if of_vocabulary and (entry.shape[:1], shape[:1]) in rows and shape[1:] == entry.shape[1:]:
+            if entry.name == embedding:
+                yield Finding("note", "resized-vocabulary", entry.name, f"{sizes}: the vocabulary was resized.")
+        else:
+            cause = "Either the config is another model's, or one rank's shard was saved as if whole."
+            yield Finding("note" if entry.buffer else "damage", "shape", entry.name, f"{sizes}. {cause}")

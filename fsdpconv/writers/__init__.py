@@ -1,0 +1,1 @@
+"""Shard plans, file formats, staging and commit."""
