@@ -1,0 +1,3 @@
+from fsdpconv.cli.main import main
+
+main()

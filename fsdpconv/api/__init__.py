@@ -1,0 +1,1 @@
+"""The jobs. Each wires the layers below it together."""

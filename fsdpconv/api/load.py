@@ -1,0 +1,116 @@
+"""Any checkpoint as torch tensors, in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Unpack
+
+from fsdpconv.api.options import ReadOptions, Sources, parse_options
+from fsdpconv.api.prepare import prepare, with_dtype
+from fsdpconv.api.source import Source
+from fsdpconv.checks.integrity import settle_copies
+from fsdpconv.errors import UnsupportedError
+from fsdpconv.notes import Notes
+from fsdpconv.parallel import Workers
+from fsdpconv.storage.store import Store
+from fsdpconv.tensors.lazy import LazyTensor
+from fsdpconv.transforms.casting import warn_of_overflow
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _to_torch(name: str, lazy: LazyTensor) -> torch.Tensor:
+    import torch
+
+    if not hasattr(torch, lazy.dtype.torch):
+        raise UnsupportedError(f"{name} is {lazy.dtype}, which torch {torch.__version__} does not have.")
+    # Named, since the caller may be building a model under `torch.device("meta")`.
+    tensor = torch.empty(lazy.shape, dtype=getattr(torch, lazy.dtype.torch), device="cpu")
+    if lazy.numel:
+        lazy.fill_all(tensor.view(-1).view(torch.uint8).numpy().data)
+    return tensor
+
+
+class TensorHandle:
+    """One tensor of an open checkpoint. Nothing of it is read until `to_torch`."""
+
+    def __init__(self, name: str, tensor: LazyTensor, source: Source) -> None:
+        self._name, self._tensor, self._source = name, tensor, source
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._tensor.shape
+
+    @property
+    def dtype(self) -> str:
+        """torch's name for the dtype, such as `bfloat16`."""
+        return self._tensor.dtype.torch
+
+    @property
+    def nbytes(self) -> int:
+        return self._tensor.nbytes
+
+    def to_torch(self) -> torch.Tensor:
+        """Read this tensor, and no other, into a new contiguous CPU tensor."""
+        named, source = {self._name: self._tensor}, self._source
+        settle_copies(named, source.checkpoint, source.notes, read=True)
+        tensor = _to_torch(self._name, self._tensor)
+        if not source.store.has_remote:  # There it would cost a request for each tensor.
+            source.store.require_unchanged()
+        warn_of_overflow(named, source.notes)
+        return tensor
+
+    def __repr__(self) -> str:
+        return f"<TensorHandle {self._name}: {self.dtype} {list(self.shape)}>"
+
+
+class OpenCheckpoint(Mapping[str, TensorHandle]):
+    """A read-only mapping from names to lazy tensors. Close it, or use it in a `with` block."""
+
+    def __init__(self, handles: dict[str, TensorHandle], store: Store) -> None:
+        self._handles, self._store = handles, store
+
+    def __getitem__(self, name: str) -> TensorHandle:
+        return self._handles[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._handles)
+
+    def __len__(self) -> int:
+        return len(self._handles)
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> OpenCheckpoint:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpoint:
+    """Open a checkpoint of any format as a lazy mapping. Only metadata is read; a tied head is kept."""
+    options, store = parse_options(reading), Store()
+    try:
+        source = Source(src, options, store, Notes())
+        tensors = with_dtype(prepare(source, read_replicas=False).tensors, source)
+    except BaseException:
+        store.close()
+        raise
+    return OpenCheckpoint({name: TensorHandle(name, tensor, source) for name, tensor in tensors.items()}, store)
+
+
+def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, torch.Tensor]:
+    """Read a checkpoint of any format into plain CPU tensors, by dotted name. A tied head is kept."""
+    options = parse_options(reading)
+    with Store() as store:
+        source = Source(src, options, store, Notes())
+        tensors = with_dtype(prepare(source).tensors, source)
+        import torch  # noqa: F401 - once here, and not in several threads at a time
+
+        loaded = Workers(None, remote=store.has_remote).map(lambda item: _to_torch(*item), tensors.items())
+        store.require_unchanged()
+    warn_of_overflow(tensors, source.notes)
+    return dict(zip(tensors, loaded, strict=True))

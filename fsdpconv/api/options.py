@@ -1,0 +1,110 @@
+"""The options of every job that reads."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from fsdpconv.errors import UsageError
+from fsdpconv.storage.store import PathLike
+from fsdpconv.tensors.dtypes import DType
+from fsdpconv.transforms.casting import parse_dtype
+from fsdpconv.transforms.edits import parse_rename
+
+Sources = PathLike | Sequence[PathLike]
+"""A checkpoint's folder, its parent, a file or a URL; or several, which are the parts of one checkpoint."""
+
+
+class ReadOptions(TypedDict, total=False):
+    """Keyword arguments of every function that reads a checkpoint. Each is the command-line option of that name."""
+
+    model: PathLike | None
+    layout: PathLike | None
+    key: str | None
+    include: str | Sequence[str] | None
+    exclude: str | Sequence[str] | None
+    rename: str | Sequence[str] | None
+    names: Literal["hub", "stored"]
+    lora: Literal["auto", "merge", "adapter", "keep"]
+    lora_config: PathLike | None
+    lora_alpha: float | None
+    dtype: object
+    keep_fp32: str | Sequence[str] | None
+    fill_missing: bool
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    """ReadOptions, checked and with their defaults."""
+
+    model: str | None
+    layout: str | None
+    key: str | None
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+    rename: tuple[str, ...]
+    names: str
+    lora: str
+    lora_config: str | None
+    lora_alpha: float | None
+    dtype: DType | None
+    keep_fp32: tuple[str, ...]
+    fill_missing: bool
+    trust_remote_code: bool
+
+
+def _several(value: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value or ())
+
+
+def _path(value: PathLike | None) -> str | None:
+    return None if value is None else os.fspath(value)
+
+
+def _choice(given: ReadOptions, name: str, *choices: str) -> str:
+    value: Any = given.get(name) or choices[0]
+    if value not in choices:
+        raise UsageError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return str(value)
+
+
+def parse_options(given: ReadOptions) -> Options:
+    if unknown := given.keys() - ReadOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {sorted(unknown)[0]!r}")
+    options = Options(
+        model=_path(given.get("model")),
+        layout=_path(given.get("layout")),
+        key=given.get("key"),
+        include=_several(given.get("include")),
+        exclude=_several(given.get("exclude")),
+        rename=_several(given.get("rename")),
+        names=_choice(given, "names", "hub", "stored"),
+        lora=_choice(given, "lora", "auto", "merge", "adapter", "keep"),
+        lora_config=_path(given.get("lora_config")),
+        lora_alpha=given.get("lora_alpha"),
+        dtype=None if given.get("dtype") is None else parse_dtype(given["dtype"]),
+        keep_fp32=_several(given.get("keep_fp32")),
+        fill_missing=given.get("fill_missing", False),
+        trust_remote_code=given.get("trust_remote_code", False),
+    )
+    for rule in options.rename:
+        parse_rename(rule)
+    if options.fill_missing and not options.model:
+        raise UsageError("--fill-missing needs --model, from which the tensors are taken.")
+    if options.lora_alpha is not None and not 0 < options.lora_alpha < math.inf:
+        raise UsageError("--lora-alpha must be a positive number.")
+    return options
+
+
+def source_list(sources: Sources) -> list[str]:
+    paths = [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else [os.fspath(path) for path in sources]
+    if not paths or not all(paths):
+        raise UsageError("SRC is empty. Name the checkpoint's folder.")
+    return paths
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not 1 <= threads <= 1024:
+        raise UsageError("--threads must be between 1 and 1024.")

@@ -1,0 +1,103 @@
+import math
+import re
+from collections import defaultdict
+from typing import Annotated, Any
+
+import typer
+
+from fsdpconv.api.diff import Comparison
+from fsdpconv.api.diff import diff as compare
+from fsdpconv.checks.comparison import TensorDiff
+from fsdpconv.cli.options import Json, Threads, reads_checkpoint
+from fsdpconv.cli.output import say, say_json, say_notes, table
+from fsdpconv.cli.progress import progress_bar
+from fsdpconv.text import plural, some
+
+_LAYER = re.compile(r"(.*?\.)?[0-9]+(?=\.)")
+_MOST_ROWS = 10
+_BAR = 20
+
+
+@reads_checkpoint
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint of any format.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    key_a: Annotated[str | None, typer.Option(metavar="PATH", help="--key for A alone.")] = None,
+    key_b: Annotated[str | None, typer.Option(metavar="PATH", help="--key for B alone.")] = None,
+    atol: Annotated[float, typer.Option(metavar="X", help="Absolute tolerance.")] = 0.0,
+    rtol: Annotated[float, typer.Option(metavar="X", help="Tolerance as a fraction of A's value.")] = 0.0,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor that differs.")] = False,
+    threads: Threads = None,
+    as_json: Json = False,
+    **reading: Any,
+) -> None:
+    """Compare two checkpoints of any formats. Exits 1 if they differ.
+
+    \b
+    Examples:
+      fsdpconv diff checkpoint-500 out
+      fsdpconv diff ckpt ckpt --key-a model --key-b ema --atol 1e-3
+    """
+    with progress_bar("Comparing") as progress:
+        result = compare(
+            a, b, key_a=key_a, key_b=key_b, atol=atol, rtol=rtol, threads=threads, progress=progress, **reading
+        )
+    if as_json:
+        say_json(result)
+    else:
+        _render(result, None if tensors else _MOST_ROWS)
+    raise typer.Exit(0 if result.equal else 1)
+
+
+def _render(result: Comparison, most: int | None) -> None:
+    say_notes(result.notes)
+    for side, names in (("A", result.only_in_a), ("B", result.only_in_b)):
+        if names:
+            say(f"Only in {side}: {some(names, most or len(names))}.")
+    reshaped = [f"{t.name} {list(t.shape_a)} -> {list(t.shape_b)}" for t in result.tensors if t.shape_a != t.shape_b]
+    if reshaped:
+        say(f"Shapes differ: {some(reshaped, most or len(reshaped))}.")
+    retyped = defaultdict(list)
+    for tensor in result.tensors:
+        retyped[tensor.dtype_a, tensor.dtype_b].append(tensor.name)
+    for (first, second), names in retyped.items():
+        if first != second:
+            say(f"Dtypes differ, {first} -> {second}: {some(names, 3 if most else len(names))}.")
+    changed = sorted((t for t in result.tensors if t.changed_elements), key=lambda t: -(t.relative or 0))
+    if changed:
+        rows = [(t.name, f"{t.largest:.2e}", f"{t.relative:.2e}") for t in changed[:most]]
+        table([("tensor", "largest", "relative"), *rows], right=[1, 2])
+        if len(rows) < len(changed):
+            say(f"  ... and {len(changed) - len(rows):,} more: --tensors lists all.")
+        say()
+        _picture(result.tensors)
+        say()
+    different = sum(tensor.different for tensor in result.tensors)
+    if result.equal:
+        largest = max((tensor.largest or 0 for tensor in result.tensors), default=0)
+        say(f"Equal: {plural(len(result.tensors), 'tensor')}{f', to within {largest:.2e}' if largest else ''}.")
+    else:
+        unmatched = len(result.only_in_a) + len(result.only_in_b)
+        say(f"Different: {different:,} of {len(result.tensors):,} shared tensors; {unmatched:,} on one side only.")
+
+
+def _picture(tensors: list[TensorDiff]) -> None:
+    """A bar for each layer: the largest relative difference among its tensors."""
+    layers = defaultdict(list)
+    for tensor in tensors:
+        match = _LAYER.match(tensor.name)
+        layers[match[0] if match else tensor.name.rpartition(".")[0] or tensor.name].append(tensor)
+    worst = {
+        name: max((t.relative or 0 for t in members if t.different), default=0) for name, members in layers.items()
+    }
+    scale = max((value for value in worst.values() if math.isfinite(value)), default=0) or 1
+    rows = [
+        (
+            name,
+            f"{sum(t.different for t in layers[name])}/{len(layers[name])}",
+            f"{value:.2e}",
+            "#" * math.ceil(_BAR * min(value / scale, 1)),
+        )
+        for name, value in worst.items()
+    ]
+    table([("layer", "changed", "relative", ""), *rows], right=[1, 2])

@@ -1,0 +1,50 @@
+"""The process: its streams, its errors and its exit status."""
+
+import gc
+import io
+import os
+import sys
+
+from fsdpconv.cli.app import build_app
+from fsdpconv.cli.output import WarningPrinter, say, say_json
+from fsdpconv.errors import Error, UsageError
+from fsdpconv.notes import LOG
+
+_INTERRUPTED = 130
+
+
+def run(arguments: list[str]) -> int:
+    printer = WarningPrinter()
+    LOG.addHandler(printer)
+    try:
+        build_app()(arguments, prog_name="fsdpconv")
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (Error, MemoryError) as error:
+        message = str(error) if isinstance(error, Error) else "Out of memory. Nothing was changed; try fewer --threads."
+        say(message, label="error", stream=sys.stderr)
+        if "--json" in arguments:
+            say_json({"error": {"type": type(error).__name__, "message": message}})
+        return 2 if isinstance(error, UsageError) else 1
+    finally:
+        LOG.removeHandler(printer)
+    return 0
+
+
+def main() -> None:
+    # Our own threads fill the cores, and starting BLAS's pool is most of the time that numpy takes to import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(200_000, 50, 100)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    status = 1
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # Spares the interpreter a last walk over every chunk.
+    sys.exit(status)

@@ -1,0 +1,35 @@
+"""What a conversion prints at its end."""
+
+from collections import defaultdict
+
+from fsdpconv.api.convert import Conversion
+from fsdpconv.cli.output import say, say_json, say_notes, table
+from fsdpconv.text import plural, size, some
+
+
+def report(result: Conversion, as_json: bool) -> None:
+    if as_json:
+        say_json(result)
+        return
+    say(f"Read {result.source} ({result.format}{f', key {result.key}' if result.key else ''}).")
+    say_notes(result.notes)
+    origins = defaultdict(list)
+    for file in result.files:
+        if file.origin:
+            origins[file.origin].append(file.name)
+    for origin, names in origins.items():
+        say(f"From {origin}: {some(names, 12)}.")
+    for change in result.config_changes:
+        say(change, label="config.json")
+    shards = [file for file in result.files if file.tensors]
+    contents = f"{plural(result.tensors, 'tensor')} ({plural(result.parameters, 'parameter')}, {size(result.bytes)})"
+    if result.dry_run:
+        say(f"Would write {contents} to {result.output}:")
+        table(
+            ((f.name, size(f.bytes), plural(f.tensors, "tensor") if f.tensors else "") for f in result.files), right=[1]
+        )
+    elif result.complete:
+        files = f" in {len(shards)} shards" if len(shards) > 1 else ""
+        say(f"Wrote {contents}{files} to {result.output} in {result.seconds:.1f} s.")
+    else:
+        say(f"This worker's part is done. {result.output} appears when the last worker finishes.")
