@@ -3,16 +3,43 @@
 The names in `__all__` are the public interface. Submodules are private.
 """
 
-from fsdpconv.api.check import CheckReport, check
-from fsdpconv.api.convert import Conversion, convert
-from fsdpconv.api.diff import Comparison, diff
-from fsdpconv.api.inspect import Inspection, inspect
-from fsdpconv.api.load import OpenCheckpoint, TensorHandle, load_state_dict, open_checkpoint
-from fsdpconv.api.options import ReadOptions
-from fsdpconv.api.push import Pushed, push
-from fsdpconv.api.to_torch import to_torch
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError, UsageError
 from fsdpconv.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from fsdpconv.api.check import CheckReport, check
+    from fsdpconv.api.convert import Conversion, convert
+    from fsdpconv.api.diff import Comparison, diff
+    from fsdpconv.api.inspect import Inspection, inspect
+    from fsdpconv.api.load import OpenCheckpoint, TensorHandle, load_state_dict, open_checkpoint
+    from fsdpconv.api.options import ReadOptions
+    from fsdpconv.api.push import Pushed, push
+    from fsdpconv.api.to_torch import to_torch
+else:
+    # On first use, so that a command starts without loading the others.
+    _JOBS = {
+        "check": ("CheckReport", "check"),
+        "convert": ("Conversion", "convert"),
+        "diff": ("Comparison", "diff"),
+        "inspect": ("Inspection", "inspect"),
+        "load": ("OpenCheckpoint", "TensorHandle", "load_state_dict", "open_checkpoint"),
+        "options": ("ReadOptions",),
+        "push": ("Pushed", "push"),
+        "to_torch": ("to_torch",),
+    }
+
+    def __getattr__(name: str) -> object:
+        for job, names in _JOBS.items():
+            if name in names:
+                return getattr(import_module(f"fsdpconv.api.{job}"), name)
+        raise AttributeError(f"module 'fsdpconv' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "AmbiguousError",

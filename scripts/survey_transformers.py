@@ -66,7 +66,9 @@ def dump(path):
                     renamed.add(model_type)
         except Exception as error:  # Many default configs are incomplete or need other packages.
             print(f"skipped {model_type}: {type(error).__name__}")
-    Path(path).write_text(json.dumps({"release": transformers.__version__, "renamed": sorted(renamed), "models": models}))
+    Path(path).write_text(
+        json.dumps({"release": transformers.__version__, "renamed": sorted(renamed), "models": models})
+    )
 
 
 def compare(old_path, new_path):
@@ -80,7 +82,9 @@ def compare(old_path, new_path):
         "compared": [old["release"], new["release"]],
         "renamed": [name for name in new["renamed"] if name],
         "reordered": sorted(kind for kind in shared if names(old, kind) != names(new, kind)),
-        "tied_by_default": sorted(kind for kind in shared if old["models"][kind]["tied"] and new["models"][kind]["tied"]),
+        "tied_by_default": sorted(
+            kind for kind in shared if old["models"][kind]["tied"] and new["models"][kind]["tied"]
+        ),
     }
     rows = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in table.items())
     TABLE.write_text(f"{{\n{rows}\n}}\n")

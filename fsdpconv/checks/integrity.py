@@ -131,7 +131,7 @@ def check_copies(tensors: Tensors, checkpoint: Checkpoint) -> Iterator[Finding]:
             yield Finding("damage", "replicas", found.name, str(error))
         elif roles.is_parameter(found.name):
             message = (
-                f"Its replicas differ between {found.describe(checkpoint)}. A parameter must be equal on all ranks: "
+                f"Its replicas differ between {found.describe(checkpoint)}. Parameters must be equal: "
                 "either its gradients were not synchronised, or the files are from different steps."
             )
             yield Finding("damage", "replicas", found.name, message)

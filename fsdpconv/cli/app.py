@@ -1,20 +1,14 @@
-"""The commands."""
+"""The command line as typer sees it: help, completion and usage errors."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
-from fsdpconv.cli.check import check
-from fsdpconv.cli.diff import diff
-from fsdpconv.cli.inspect import inspect
-from fsdpconv.cli.push import push
-from fsdpconv.cli.to_safetensors import to_safetensors
-from fsdpconv.cli.to_torch import to_torch
+from fsdpconv.cli import commands
+from fsdpconv.cli.options import Command, Parameter
 from fsdpconv.version import VERSION
-
-COMMANDS = {
-    command.__name__.replace("_", "-"): command for command in (to_safetensors, inspect, check, diff, to_torch, push)
-}
 
 
 def _show_version(wanted: bool) -> None:
@@ -37,6 +31,29 @@ def _root(
     """
 
 
+def _declared(parameter: Parameter) -> inspect.Parameter:
+    kind: Any = list[str] if parameter.kind is list else parameter.kind
+    if parameter.positional:
+        default = typer.Argument(metavar=parameter.metavar, help=parameter.help)
+    else:
+        unset = False if kind is bool else None
+        default = typer.Option(
+            unset, parameter.flag, metavar=parameter.metavar, help=parameter.help, show_default=False
+        )
+    return inspect.Parameter(parameter.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+
+
+def _callback(command: Command) -> Callable[..., None]:
+    def callback(**arguments: Any) -> None:
+        given = {name: value for name, value in arguments.items() if value not in (None, [], ()) and value is not False}
+        raise typer.Exit(command.run(**given))
+
+    parameters = [_declared(parameter) for parameter in command.parameters]
+    callback.__doc__, vars(callback)["__signature__"] = command.run.__doc__, inspect.Signature(parameters)
+    callback.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return callback
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         no_args_is_help=True,
@@ -45,6 +62,6 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
-    for name, command in COMMANDS.items():
-        app.command(name)(command)
+    for name in commands.NAMES:
+        app.command(name)(_callback(commands.load(name)))
     return app

@@ -1,10 +1,7 @@
 from typing import Any
 
-import typer
-
-from fsdpconv.api.check import CheckReport
-from fsdpconv.api.check import check as examine
-from fsdpconv.cli.options import Json, Source, Threads, reads_checkpoint
+from fsdpconv.api.check import CheckReport, check
+from fsdpconv.cli.options import JSON, READING, SOURCE, THREADS, Command
 from fsdpconv.cli.output import say, say_json, say_notes
 from fsdpconv.cli.progress import progress_bar
 from fsdpconv.text import plural, size, some
@@ -12,8 +9,7 @@ from fsdpconv.text import plural, size, some
 _MOST_OF_A_KIND = 3
 
 
-@reads_checkpoint
-def check(src: Source, threads: Threads = None, as_json: Json = False, **reading: Any) -> None:
+def run(*, json: bool = False, **arguments: Any) -> int:
     """Read the values and report damage. Exits 1 if there is any.
 
     \b
@@ -21,12 +17,12 @@ def check(src: Source, threads: Threads = None, as_json: Json = False, **reading
       fsdpconv check checkpoint-500 --model Qwen/Qwen3-8B
     """
     with progress_bar("Reading") as progress:
-        report = examine(src, threads=threads, progress=progress, **reading)
-    if as_json:
+        report = check(progress=progress, **arguments)
+    if json:
         say_json(report)
     else:
         _render(report)
-    raise typer.Exit(0 if report.ok else 1)
+    return 0 if report.ok else 1
 
 
 def _render(report: CheckReport) -> None:
@@ -41,3 +37,6 @@ def _render(report: CheckReport) -> None:
         say(f"Not checked: {item.rstrip('.')}.")
     verdict = "No damage found" if report.ok else "Damaged"
     say(f"{verdict}: read {plural(report.tensors, 'tensor')} ({size(report.bytes)}) of {report.source}.")
+
+
+COMMAND = Command(run, (SOURCE, *READING, THREADS, JSON))

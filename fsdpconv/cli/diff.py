@@ -1,14 +1,11 @@
 import math
 import re
 from collections import defaultdict
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from fsdpconv.api.diff import Comparison
-from fsdpconv.api.diff import diff as compare
+from fsdpconv.api.diff import Comparison, diff
 from fsdpconv.checks.comparison import TensorDiff
-from fsdpconv.cli.options import Json, Threads, reads_checkpoint
+from fsdpconv.cli.options import JSON, READING, THREADS, Command, Parameter
 from fsdpconv.cli.output import say, say_json, say_notes, table
 from fsdpconv.cli.progress import progress_bar
 from fsdpconv.text import plural, some
@@ -18,19 +15,7 @@ _MOST_ROWS = 10
 _BAR = 20
 
 
-@reads_checkpoint
-def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint of any format.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="Another.")],
-    key_a: Annotated[str | None, typer.Option(metavar="PATH", help="--key for A alone.")] = None,
-    key_b: Annotated[str | None, typer.Option(metavar="PATH", help="--key for B alone.")] = None,
-    atol: Annotated[float, typer.Option(metavar="X", help="Absolute tolerance.")] = 0.0,
-    rtol: Annotated[float, typer.Option(metavar="X", help="Tolerance as a fraction of A's value.")] = 0.0,
-    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor that differs.")] = False,
-    threads: Threads = None,
-    as_json: Json = False,
-    **reading: Any,
-) -> None:
+def run(*, tensors: bool = False, json: bool = False, **arguments: Any) -> int:
     """Compare two checkpoints of any formats. Exits 1 if they differ.
 
     \b
@@ -39,14 +24,12 @@ def diff(
       fsdpconv diff ckpt ckpt --key-a model --key-b ema --atol 1e-3
     """
     with progress_bar("Comparing") as progress:
-        result = compare(
-            a, b, key_a=key_a, key_b=key_b, atol=atol, rtol=rtol, threads=threads, progress=progress, **reading
-        )
-    if as_json:
+        result = diff(progress=progress, **arguments)
+    if json:
         say_json(result)
     else:
         _render(result, None if tensors else _MOST_ROWS)
-    raise typer.Exit(0 if result.equal else 1)
+    return 0 if result.equal else 1
 
 
 def _render(result: Comparison, most: int | None) -> None:
@@ -101,3 +84,20 @@ def _picture(tensors: list[TensorDiff]) -> None:
         for name, value in worst.items()
     ]
     table([("layer", "changed", "relative", ""), *rows], right=[1, 2])
+
+
+COMMAND = Command(
+    run,
+    (
+        Parameter("a", str, "A checkpoint of any format.", "A", True),
+        Parameter("b", str, "Another.", "B", True),
+        Parameter("key_a", str, "--key for A alone.", "PATH"),
+        Parameter("key_b", str, "--key for B alone.", "PATH"),
+        Parameter("atol", float, "Absolute tolerance. Default: 0.", "X"),
+        Parameter("rtol", float, "Tolerance as a fraction of A's value. Default: 0.", "X"),
+        Parameter("tensors", bool, "List every tensor that differs."),
+        *READING,
+        THREADS,
+        JSON,
+    ),
+)

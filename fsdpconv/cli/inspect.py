@@ -1,13 +1,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from fsdpconv.api.inspect import Inspection, TensorInfo
-from fsdpconv.api.inspect import inspect as describe
-from fsdpconv.cli.options import Json, Source, reads_checkpoint
+from fsdpconv.api.inspect import Inspection, TensorInfo, inspect
+from fsdpconv.cli.options import JSON, READING, SOURCE, Command, Parameter
 from fsdpconv.cli.output import say, say_json, say_notes, table
 from fsdpconv.text import natural, number_ranges, plural, size
 
@@ -15,27 +12,20 @@ _INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
 _MOST_ROWS = 60
 
 
-@reads_checkpoint
-def inspect(
-    src: Source,
-    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
-    save_layout: Annotated[str | None, typer.Option(metavar="FILE", help="Write the layout as JSON.")] = None,
-    as_json: Json = False,
-    **reading: Any,
-) -> None:
-    """Show what a checkpoint holds and how to convert it. Reads no weights.
+def run(*, tensors: bool = False, json: bool = False, **arguments: Any) -> int:
+    """Show what a checkpoint holds, and how to convert it. Reads no weights.
 
     \b
     Examples:
       fsdpconv inspect checkpoint-500
       fsdpconv inspect ckpt --model gpt2 --save-layout layout.json
     """
-    report = describe(src, save_layout=save_layout, **reading)
-    if as_json:
+    report = inspect(**arguments)
+    if json:
         say_json(report)
     else:
         _render(report, tensors)
-    raise typer.Exit(0 if report.ok else 1)
+    return 0 if report.ok else 1
 
 
 def _render(report: Inspection, every_tensor: bool) -> None:
@@ -80,3 +70,15 @@ def _rows(tensors: list[TensorInfo], *, fold: bool) -> Iterator[tuple[str, str, 
         folded = [span if span.isdigit() else f"{{{span}}}" for span in spans]
         name = "".join(text + span for text, span in zip(texts, [*folded, ""], strict=True))
         yield name, dtype, str(list(shape)), "" if readable else "unreadable"
+
+
+COMMAND = Command(
+    run,
+    (
+        SOURCE,
+        Parameter("tensors", bool, "List every tensor."),
+        Parameter("save_layout", str, "Write the layout as JSON.", "FILE"),
+        *READING,
+        JSON,
+    ),
+)

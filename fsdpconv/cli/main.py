@@ -5,7 +5,7 @@ import io
 import os
 import sys
 
-from fsdpconv.cli.app import build_app
+from fsdpconv.cli import commands, quick
 from fsdpconv.cli.output import WarningPrinter, say, say_json
 from fsdpconv.errors import Error, UsageError
 from fsdpconv.notes import LOG
@@ -13,11 +13,21 @@ from fsdpconv.notes import LOG
 _INTERRUPTED = 130
 
 
+def _dispatch(arguments: list[str]) -> None:
+    if arguments and arguments[0] in commands.NAMES:
+        command = commands.load(arguments[0])
+        if (given := quick.parse(command, arguments[1:])) is not None:
+            sys.exit(command.run(**given))
+    from fsdpconv.cli.app import build_app
+
+    build_app()(arguments, prog_name="fsdpconv")
+
+
 def run(arguments: list[str]) -> int:
     printer = WarningPrinter()
     LOG.addHandler(printer)
     try:
-        build_app()(arguments, prog_name="fsdpconv")
+        _dispatch(arguments)
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:

@@ -1,30 +1,13 @@
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from fsdpconv.api.convert import convert
-from fsdpconv.cli.options import DryRun, Fsync, Json, Source, Threads, reads_checkpoint
+from fsdpconv.cli.options import DRY_RUN, FSYNC, JSON, READING, SOURCE, THREADS, Command, Parameter
 from fsdpconv.cli.progress import progress_bar
 from fsdpconv.cli.summary import report
 
 
-@reads_checkpoint
-def to_safetensors(
-    src: Source,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
-    max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Such as 5GB or 500MiB.")] = "5GB",
-    dry_run: DryRun = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that OUT holds.")] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Check stored CRCs, and read the result back.")] = False,
-    fsync: Fsync = False,
-    threads: Threads = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Keep the finished shards of a killed run.")] = False,
-    part: Annotated[str | None, typer.Option(metavar="I/N", help="Be worker I of N, counted from 0.")] = None,
-    distributed: Annotated[bool, typer.Option("--distributed", help="Take I/N from torchrun, srun or mpirun.")] = False,
-    as_json: Json = False,
-    **reading: Any,
-) -> None:
-    """Write a Hugging Face folder: shards, index, config and tokenizer.
+def run(*, json: bool = False, **arguments: Any) -> int:
+    """Write a Hugging Face safetensors folder.
 
     \b
     Examples:
@@ -32,19 +15,26 @@ def to_safetensors(
       fsdpconv to-safetensors node0/step-9 node1/step-9 out --dtype bf16
     """
     with progress_bar("Writing") as progress:
-        result = convert(
-            src,
-            out,
-            max_shard_size=max_shard_size,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            verify=verify,
-            fsync=fsync,
-            threads=threads,
-            resume=resume,
-            part=part,
-            distributed=distributed,
-            progress=progress,
-            **reading,
-        )
-    report(result, as_json)
+        result = convert(progress=progress, **arguments)
+    report(result, json)
+    return 0
+
+
+COMMAND = Command(
+    run,
+    (
+        SOURCE,
+        Parameter("out", str, "The folder to write.", "OUT", True),
+        *READING,
+        Parameter("max_shard_size", str, "Such as 500MiB. Default: 5GB.", "SIZE"),
+        DRY_RUN,
+        Parameter("overwrite", bool, "Replace the model that OUT holds."),
+        Parameter("verify", bool, "Check stored CRCs, and read the result back."),
+        FSYNC,
+        THREADS,
+        Parameter("resume", bool, "Keep the finished shards of a killed run."),
+        Parameter("part", str, "Be worker I of N, counted from 0.", "I/N"),
+        Parameter("distributed", bool, "Take I/N from torchrun, srun or mpirun."),
+        JSON,
+    ),
+)

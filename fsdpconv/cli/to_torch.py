@@ -1,23 +1,12 @@
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from fsdpconv.api.to_torch import to_torch as write
-from fsdpconv.cli.options import DryRun, Fsync, Json, Source, reads_checkpoint
+from fsdpconv.api.to_torch import to_torch
+from fsdpconv.cli.options import DRY_RUN, FSYNC, JSON, READING, SOURCE, Command, Parameter
 from fsdpconv.cli.progress import progress_bar
 from fsdpconv.cli.summary import report
 
 
-@reads_checkpoint
-def to_torch(
-    src: Source,
-    out: Annotated[str, typer.Argument(metavar="OUT.pt", help="The file to write.")],
-    dry_run: DryRun = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT.pt.")] = False,
-    fsync: Fsync = False,
-    as_json: Json = False,
-    **reading: Any,
-) -> None:
+def run(*, json: bool = False, **arguments: Any) -> int:
     """Write one file for torch.load(weights_only=True).
 
     \b
@@ -26,5 +15,10 @@ def to_torch(
       fsdpconv to-torch checkpoint-500 optimizer.pt --key optimizer
     """
     with progress_bar("Writing") as progress:
-        result = write(src, out, dry_run=dry_run, overwrite=overwrite, fsync=fsync, progress=progress, **reading)
-    report(result, as_json)
+        result = to_torch(progress=progress, **arguments)
+    report(result, json)
+    return 0
+
+
+_OUT = Parameter("out", str, "The file to write.", "OUT.pt", True)
+COMMAND = Command(run, (SOURCE, _OUT, *READING, DRY_RUN, Parameter("overwrite", bool, "Replace OUT.pt."), FSYNC, JSON))

@@ -1,11 +1,16 @@
 """A lock between processes that dies with its holder."""
 
 import os
-import platform
 from contextlib import suppress
 from pathlib import Path
 
 from fsdpconv.writers.disk import UNSUPPORTED
+
+
+def _host() -> str:
+    import socket
+
+    return socket.gethostname()
 
 
 class Lock:
@@ -37,7 +42,7 @@ class Lock:
             self._note.unlink(missing_ok=True)
         try:
             with open(self._note, "x") as note:
-                note.write(f"{os.getpid()} {platform.node()}")
+                note.write(f"{os.getpid()} {_host()}")
         except FileExistsError:
             return False
         self._holds_note = True
@@ -47,7 +52,7 @@ class Lock:
         """A holder on another machine, or one that cannot be asked, counts as alive."""
         try:
             process, _, host = self._note.read_text().partition(" ")
-            if host == platform.node() and os.name == "posix":
+            if host == _host() and os.name == "posix":
                 os.kill(int(process), 0)
         except (FileNotFoundError, ProcessLookupError):
             return False

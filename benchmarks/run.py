@@ -1,0 +1,187 @@
+"""Time fsdpconv beside its peers, as whole processes, and check what it writes.
+
+    python benchmarks/run.py WORK_DIR [CASE ...] [--rounds 7] [--peer-rounds 3] [--chart docs/performance.svg]
+
+Inputs are made in WORK_DIR on first use: 23 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
+"""
+
+import argparse
+import compileall
+import json
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from chart import draw
+
+MAKE = [sys.executable, str(Path(__file__).with_name("make_checkpoint.py"))]
+BIN = Path(sys.executable).parent
+OURS = str(BIN / "fsdpconv")
+
+
+@dataclass
+class Case:
+    title: str
+    make: str = ""
+    arguments: list[str] = field(default_factory=list)
+    peers: bool = False
+    cold: bool = False
+
+
+CASES = {
+    "dcp": Case("2.2 GB bf16 DCP", peers=True),
+    "cast": Case("4.4 GB fp32 columns, cast", "--dtype float32 --columns", ["--dtype", "bf16"], peers=True),
+    "chunks": Case("100,000 chunks", "--experts 128 --layers 32 --ranks 8", peers=True),
+    "optimizer": Case("2.2 GB beside 4.4 GB of optimizer", "--optimizer"),
+    "ranks": Case("2.2 GB DTensor rank files", "--format ranks"),
+    "bin": Case("2.2 GB .bin shards", "--format bin"),
+    "flat": Case("2.2 GB flat parameters", "--format flat", ["--layout", "{source}/layout.json"]),
+    "huge": Case("22 GB DCP, cold cache", "--layers 247 --distinct 5", cold=True),
+}
+
+
+def measure(command):
+    """Seconds and peak resident megabytes."""
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    errors = process.stderr.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - started
+    if status:
+        sys.exit(f"{command} failed:\n{errors.decode()}")
+    return seconds, usage.ru_maxrss * 1024 / 1e6
+
+
+def set_cache(folders, cold):
+    os.sync()
+    buffer = bytearray(1 << 20)
+    for path in (path for folder in folders for path in folder.iterdir()):
+        with open(path, "rb", buffering=0) as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.readinto(buffer):
+                pass
+
+
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def race(commands, rounds, inputs, out, cold=False):
+    """Run the commands in turn, round after round, so that a slow spell of the machine hits them all."""
+    samples = {name: [] for name in commands}
+    for number in range(max(rounds.values())):
+        for name, command in commands.items():
+            if number < rounds[name]:
+                remove(out)
+                set_cache(inputs, cold)
+                samples[name].append(measure([str(word) for word in command]))
+    return {
+        name: {
+            "seconds": statistics.median(s for s, _ in runs),
+            "fastest": min(s for s, _ in runs),
+            "slowest": max(s for s, _ in runs),
+            "megabytes": max(m for _, m in runs),
+        }
+        for name, runs in samples.items()
+    }
+
+
+def source_of(name, work):
+    source = work / name
+    if not source.exists():
+        remove(draft := work / "draft")
+        subprocess.run([*MAKE, draft, *CASES[name].make.split()], check=True)
+        draft.rename(source)
+    return source
+
+
+def run_case(name, options):
+    case, source, out = CASES[name], source_of(name, options.work), options.work / "out"
+    ours = [OURS, "to-safetensors", source, out, *(word.format(source=source) for word in case.arguments)]
+    commands, inputs = {}, [source]
+    if case.peers and options.peer_rounds:
+        commands["accelerate"] = [BIN / "accelerate", "merge-weights", source, out]
+        commands["dcp_to_torch"] = [
+            sys.executable,
+            "-m",
+            "torch.distributed.checkpoint.format_utils",
+            "dcp_to_torch",
+            source,
+            out,
+        ]
+    if name == "optimizer":
+        inputs.append(source_of("dcp", options.work))
+        commands["without optimizer"] = [OURS, "to-safetensors", inputs[1], out]
+    else:
+        commands["cp"] = ["cp", "-r", source, out]
+    commands["fsdpconv"] = ours
+    slow = set(commands) if case.cold else {"accelerate", "dcp_to_torch"}
+    rounds = {who: max(1, options.peer_rounds) if who in slow else options.rounds for who in commands}
+    results = race(commands, rounds, inputs, out, case.cold)
+    subprocess.run([*MAKE, source, *case.make.split(), "--check", out], check=True)
+    remove(out)
+    return results
+
+
+def run_reading(options):
+    """The commands that write nothing, and start-up."""
+    source, converted = source_of("dcp", options.work), options.work / "converted"
+    remove(converted)
+    measure([OURS, "to-safetensors", str(source), str(converted)])
+    commands = {
+        "cp": ["cp", "-r", source, options.work / "out"],
+        "check": [OURS, "check", source],
+        "diff": [OURS, "diff", source, converted],
+        "import torch": [sys.executable, "-c", "import torch"],
+        "inspect": [OURS, "inspect", source],
+        "--help": [OURS, "--help"],
+        "accelerate --help": [BIN / "accelerate", "merge-weights", "--help"],
+    }
+    results = race(commands, dict.fromkeys(commands, options.rounds), [source, converted], options.work / "out")
+    remove(converted)
+    return results
+
+
+def show(title, results):
+    print(f"\n{title}")
+    for name, result in results.items():
+        against = "import torch" if name in ("inspect", "--help") else "cp" if "cp" in results else "without optimizer"
+        if name in ("accelerate", "dcp_to_torch"):
+            against = "fsdpconv"
+        ratio = f"{result['seconds'] / results[against]['seconds']:6.2f} x {against}" if name != against else ""
+        spread = f"({result['fastest']:.2f} to {result['slowest']:.2f})"
+        print(f"  {name:18}{result['seconds']:7.2f} s {spread:18}{result['megabytes']:6.0f} MB {ratio}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} and reading (default: all)")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--peer-rounds", type=int, default=3, help="rounds of the slow peers, and of the case huge")
+    parser.add_argument("--chart", type=Path)
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    # pip compiles the peers as it installs them, but not an editable install.
+    compileall.compile_dir(Path(find_spec("fsdpconv").origin).parent, quiet=1)
+    print(f"{len(os.sched_getaffinity(0))} cores, {platform.platform()}, Python {platform.python_version()}")
+    everything = {}
+    for name in options.cases or [*CASES, "reading"]:
+        title = CASES[name].title if name in CASES else "Reading 2.2 GB, and start-up"
+        everything[title] = run_case(name, options) if name in CASES else run_reading(options)
+        show(title, everything[title])
+    (options.work / "results.json").write_text(json.dumps(everything, indent=1))
+    if options.chart:
+        options.chart.write_text(draw({title: rows for title, rows in everything.items() if "accelerate" in rows}))
+
+
+if __name__ == "__main__":
+    main()
