@@ -80,6 +80,10 @@ class _Check:
         stored = edits.apply(stored, last=True)
         edits.finish(stored, source.notes)
         yield from self._keep_readable(stored)
+        if len(self.tensors) == len(stored):
+            yield from (
+                Finding("note", "incomplete", None, str(fault)) for fault in source.checkpoint.partial_damage[:1]
+            )
         announce(self.tensors.values())
         if is_named and not source.selection.is_training_state:
             yield from self._structure(stored, partial=edits.selects)

@@ -116,7 +116,8 @@ def _recorded(report: Inspection) -> Iterator[None]:
 
 def _find_damage(source: Source, report: Inspection) -> None:
     """In every sub-tree. Tensors with one cause, such as a missing file, share one error."""
-    report.problems = [str(problem) for problem in source.checkpoint.problems]
+    faults = dict.fromkeys(map(str, source.checkpoint.problems + source.checkpoint.partial_damage))
+    report.problems = list(faults)[:_MOST_PROBLEMS]
     if not report.problems:
         for tensor in source.checkpoint.tensors.values():
             if isinstance(tensor, Unreadable) and isinstance(tensor.error, DamagedError):

@@ -49,6 +49,8 @@ def prepare(source: Source, *, read_replicas: bool = True, naming_config: Config
         if not source.selection.is_training_state:
             shapes.refuse_fragments(tensors)
         settle_copies(tensors, source.checkpoint, notes, read=read_replicas)
+    if damage := source.checkpoint.partial_damage:
+        notes.warn(f"The tensors asked for are whole, but other state is not: {damage[0]}")
     if prepared.is_model:
         _against_config(tensors, source, partial=edits.selects)
     prepared.tensors = tensors

@@ -119,9 +119,10 @@ def settle_copies(tensors: Tensors, checkpoint: Checkpoint, notes: Notes, *, rea
             raise error
         drifted.append(found)
     if drifted:
+        kept = drifted[0].copies.copies[0][0]
         notes.warn(
             f"{plural(len(drifted), 'plain tensor')} differ{'s' * (len(drifted) == 1)} between ranks, as BatchNorm "
-            f"statistics do: {some((found.name for found in drifted), 3)}. Took rank {drifted[0].copies.copies[0][0]}'s."
+            f"statistics do: {some((found.name for found in drifted), 3)}. Took rank {kept}'s."
         )
 
 

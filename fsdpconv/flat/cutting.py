@@ -1,10 +1,10 @@
 """Cuts flat parameters into the named ones of a layout, and proves that the layout fits."""
 
 import struct
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from fsdpconv.errors import DamagedError
+from fsdpconv.errors import AmbiguousError, DamagedError
 from fsdpconv.flat.layout import Entry
 from fsdpconv.flat.units import SAVE_PROPERLY, Unit
 from fsdpconv.tensors.copies import Copies, copies_of
@@ -24,8 +24,8 @@ _FILLER = {
 
 class _Fit(NamedTuple):
     starts: dict[str, int]
-    end: int
-    gaps: list[tuple[int, int]]
+    filler: int
+    """How many elements were found to be filler where this reading expects it."""
 
 
 def has_fragments(entries: Iterable[Entry], stored: Tensors) -> bool:
@@ -51,7 +51,6 @@ def owner_of(name: str, paths: Container[str]) -> str | None:
 
 def cut(units: list[Unit], entries: list[Entry], stored: Tensors, origin: str) -> Tensors:
     """Every tensor of the model, from the units and the tensors `stored` by name beside them."""
-    fragmented = has_fragments(entries, stored)
     members: dict[str, list[Entry]] = {unit.path: [] for unit in units}
     result = dict(stored)
     doubtful: Tensors = {}
@@ -62,7 +61,7 @@ def cut(units: list[Unit], entries: list[Entry], stored: Tensors, origin: str) -
         tensor = stored.get(entry.name)
         if tensor is not None and not _is_fragment(entry, tensor):
             # A vector that lay wholly on the one rank whose copy we have looks like an ignored module's.
-            if not (fragmented and len(entry.shape) == 1 and not isinstance(tensor, Copies)):
+            if len(entry.shape) != 1 or isinstance(tensor, Copies):
                 continue
             doubtful[entry.name] = tensor
         else:
@@ -94,36 +93,48 @@ def _distinct(entries: list[Entry], skipped: set[str]) -> list[Entry]:
 
 
 def _cut_unit(unit: Unit, entries: list[Entry], elsewhere: set[str], doubtful: Tensors) -> Tensors | None:
+    """Try each way in which FSDP may have laid out the entries, and take the one that the filler bears out."""
+    surely = [entry for entry in entries if entry.name not in doubtful]
     # A parameter tied across units is stored in each, unless FSDP saw that an inner unit had already taken it.
-    for skipped in (set(), elsewhere):
-        distinct = _distinct(entries, skipped)
-        for fit in _fits(unit, distinct, doubtful):
-            if _padding_is_sound(unit, fit):
-                slices = {
-                    e.tied_to or e.name: Slice(unit.flat, fit.starts[e.name], e.shape)
-                    for e in distinct
-                    if e.name in fit.starts
-                }
-                return {e.name: slices[e.tied_to or e.name] for e in entries if (e.tied_to or e.name) in slices}
-    return None
+    readings = {tuple(_distinct(members, skipped)) for members in (entries, surely) for skipped in (set(), elsewhere)}
+    fits = [
+        fit for reading in readings for alignment in ALIGNMENTS if (fit := _fit(unit, reading, alignment, doubtful))
+    ]
+    if not fits:
+        return None
+    best = max(fits, key=lambda fit: (fit.filler, len(fit.starts)))
+    if any((fit.filler, len(fit.starts)) == (best.filler, len(best.starts)) and fit != best for fit in fits):
+        raise AmbiguousError(f"The layout fits {unit.title} in two ways. Mark its ties and buffers in a JSON --layout.")
+    slices = {
+        entry.tied_to or entry.name: Slice(unit.flat, best.starts[entry.name], entry.shape)
+        for entry in entries
+        if entry.name in best.starts
+    }
+    return {e.name: slices[e.tied_to or e.name] for e in entries if (e.tied_to or e.name) in slices}
 
 
-def _fits(unit: Unit, entries: list[Entry], doubtful: Tensors) -> Iterator[_Fit]:
-    for alignment in ALIGNMENTS:
-        starts, gaps, position = {}, [], 0
-        for entry in entries:
-            start = position + -position % alignment
-            if entry.name in doubtful and (
-                start + entry.numel > unit.flat.numel
-                or unit.flat.read(start, entry.numel) != doubtful[entry.name].read()
-            ):
-                continue
-            gaps.append((position, start - position))
-            starts[entry.name], position = start, start + entry.numel
-        # Without sharding, every rank saves the whole flat parameter.
-        unsharded = unit.plain and position * unit.shards == unit.flat.numel and _repeats(unit)
-        if unsharded or 0 <= unit.flat.numel - position < unit.shards:
-            yield _Fit(starts, unit.flat.numel if unsharded else position, gaps)
+def _fit(unit: Unit, entries: Iterable[Entry], alignment: int, doubtful: Tensors) -> _Fit | None:
+    flat, starts, gaps, position = unit.flat, {}, [], 0
+    for entry in entries:
+        start = position + -position % alignment
+        within = start + entry.numel <= flat.numel
+        if entry.name in doubtful and not (within and flat.read(start, entry.numel) == doubtful[entry.name].read()):
+            continue
+        gaps.append((position, start - position))
+        starts[entry.name], position = start, start + entry.numel
+    # Without sharding, every rank saves the whole flat parameter.
+    unsharded = unit.plain and position * unit.shards == flat.numel and _repeats(unit)
+    spare = 0 if unsharded else flat.numel - position
+    if not 0 <= spare < unit.shards:
+        return None
+    if not (unit.plain and not any(flat.read(position, spare))):
+        if spare and alignment == 1:  # Filler at the end comes only with alignment.
+            return None
+        gaps.append((position, spare))
+    filler = _FILLER.get(flat.dtype, b"")
+    if any(flat.read(start, count) != filler * count for start, count in gaps if count):
+        return None
+    return _Fit(starts, sum(count for _, count in gaps))
 
 
 def _repeats(unit: Unit) -> bool:
@@ -132,14 +143,6 @@ def _repeats(unit: Unit) -> bool:
     return unit.shards > 1 and all(
         unit.flat.read(0, probe) == unit.flat.read(n * length, probe) for n in range(1, unit.shards)
     )
-
-
-def _padding_is_sound(unit: Unit, fit: _Fit) -> bool:
-    filler = _FILLER.get(unit.flat.dtype, b"")
-    if any(unit.flat.read(start, count) != filler * count for start, count in fit.gaps if count):
-        return False
-    tail, count = unit.flat.read(fit.end), unit.flat.numel - fit.end
-    return tail == filler * count or (unit.plain and not any(tail))
 
 
 def _misfit(unit: Unit, units: list[Unit], members: dict[str, list[Entry]], origin: str) -> DamagedError:

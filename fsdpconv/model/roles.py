@@ -11,7 +11,8 @@ _OTHER_MODALITY = re.compile(
     r"vision|visual|vpm|vit\.|image|audio|speech|talker|code|qformer|resampler|perceiver|projector\.\w+\.|connector|mtp"
 )
 _BUFFER = re.compile(
-    r"running_(mean|var)|num_batches_tracked|inv_freq|position_ids|mask|(attn|attention)\.bias$|_extra_state|freqs"
+    r"(^|\.)(running_(mean|var)|num_batches_tracked|\w*inv_freq|position_ids|masked_bias|\w*mask|freqs\w*"
+    r"|(attn|attention|crossattention)\.bias|_extra_state)$"
 )
 _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.([0-9]{1,9})\.")
 

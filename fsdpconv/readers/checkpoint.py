@@ -44,6 +44,8 @@ class Checkpoint:
     """For numbered files, the file behind each rank number in `Copies`."""
     problems: list[Error] = field(default_factory=list)
     """Faults that put every tensor in doubt. A fault of one tensor is in that tensor, as an Unreadable."""
+    partial_damage: list[Error] = field(default_factory=list)
+    """Faults of files, which refuse only the jobs that need the lost bytes."""
     module_order: dict[KeyPath, list[str]] = field(default_factory=dict)
     """The module paths in each state dict's `_metadata`."""
     ordered: bool = True

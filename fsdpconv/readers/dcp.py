@@ -159,7 +159,9 @@ class _Table:
             elif name in self._values:
                 checkpoint.values[path] = Value([partial(self._value, name)])
         for name, (file, _) in self._opened.items():
-            if file and file.size > self.ends[name] and not self._has_safetensors:
+            if name in self._faults:
+                checkpoint.partial_damage.append(self._faults[name])
+            elif file and file.size > self.ends[name] and not self._has_safetensors:
                 notes.warn(
                     f"{file} is {size(file.size - self.ends[name])} longer than .metadata says; it may be stale."
                 )

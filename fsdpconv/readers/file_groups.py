@@ -83,7 +83,8 @@ def group_files(folder: Place, names: list[str], read: Callable[[Candidate, Note
         if not series and f"{stem}.{extension}" in groups:
             series = [f"{stem}.{extension}"]
         files = [folder / member for pattern in series for member in groups.pop(pattern)]
-        candidates.append(Candidate(read, f"{stem}-*.{extension}", [folder], files, False, index=folder / name))
+        shared = series[0] if len(series) == 1 else f"{stem}-*.{extension}"
+        candidates.append(Candidate(read, shared, [folder], files, False, index=folder / name))
     for pattern, members in groups.items():
         files = [folder / name for name in members]
         sharded = names_a_rank(files[0]) or (len(files) > 1 and not is_part(members[0]))

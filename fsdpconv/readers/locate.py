@@ -11,7 +11,7 @@ from fsdpconv.errors import AmbiguousError, Error, SourceError
 from fsdpconv.notes import Notes
 from fsdpconv.readers import dcp, pickled, rank_safetensors, safetensors
 from fsdpconv.readers.checkpoint import Candidate, Checkpoint
-from fsdpconv.readers.file_groups import is_worker_folder, names_a_rank
+from fsdpconv.readers.file_groups import is_part, is_worker_folder, names_a_rank
 from fsdpconv.readers.subtrees import OPTIMIZER, weight_groups
 from fsdpconv.storage.base import Place
 from fsdpconv.text import natural, some
@@ -102,7 +102,7 @@ def _join_siblings(candidates: list[Candidate]) -> list[Candidate]:
         for candidate in cluster:
             by_trail[tuple("*" if is_worker_folder(name) else name for name in candidate.trail)].append(candidate)
         names = [file.name for candidate in cluster for file in candidate.files if file.name != ".metadata"]
-        complementary = len(set(names)) == len(names) and cluster[0].sharded
+        complementary = len(set(names)) == len(names) and (cluster[0].sharded or all(map(is_part, names)))
         for group in [cluster] if complementary else by_trail.values():
             for part in group[1:]:
                 _absorb(group[0], part)

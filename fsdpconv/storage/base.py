@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, cast
 from fsdpconv import jsonfile, limits
 from fsdpconv.errors import DamagedError, SourceError
 
+_END = 2 << 10
 _LFS_MAGIC = b"version https://git-lfs"
 
 
@@ -87,6 +88,7 @@ class Window(File):
 
     def __init__(self, file: File, start: int, length: int) -> None:
         self._file, self._start, self._length = file, start, length
+        self._ends: dict[int, bytes] = {}
         self.label, self.remote, self.sequential = file.label, file.remote, file.sequential
 
     @property
@@ -94,6 +96,13 @@ class Window(File):
         return self._length
 
     def read_into(self, offset: int, out: memoryview) -> None:
+        # Parsing a zip takes many tiny reads at its two ends, and each would be a request.
+        for first in (0, max(0, self._length - _END)) if self.remote else ():
+            if first <= offset and offset + len(out) <= min(first + _END, self._length):
+                if first not in self._ends:
+                    self._ends[first] = self._file.read(self._start + first, min(_END, self._length))
+                out[:] = self._ends[first][offset - first :][: len(out)]
+                return
         self._file.read_into(self._start + offset, out)
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:

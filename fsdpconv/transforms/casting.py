@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fsdpconv.errors import UsageError
+from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
@@ -68,7 +69,7 @@ def main_dtype(tensors: Tensors) -> DType | None:
     """The float dtype that most of the parameters have."""
     counts: Counter[DType] = Counter()
     for name, tensor in tensors.items():
-        if tensor.dtype.castable and not name.endswith(("attn.bias", "attention.bias")):  # Old causal masks are large.
+        if tensor.dtype.castable and not (tensor.shape[2:] and roles.is_buffer(name)):  # Old causal masks are large.
             counts[tensor.dtype] += tensor.numel
     return counts.most_common(1)[0][0] if counts else None
 

@@ -64,7 +64,7 @@ class Edits:
         return tensors
 
     def finish(self, tensors: Tensors, notes: Notes) -> None:
-        if not tensors:
+        if self.selects and not tensors:
             raise AmbiguousError(
                 "--include and --exclude leave no tensor. `fsdpconv inspect --tensors` lists the names."
             )

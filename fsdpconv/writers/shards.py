@@ -30,11 +30,11 @@ def _stream(shard: Shard, consume: Callable[[int, memoryview], None], workers: W
         start, block = starts[0], BLOCK
         for tensor, stop in zip(tensors, starts[1:], strict=True):
             hint = tensor.block_hint()
-            block = max(block, LARGE_BLOCK if hint == LARGE_BLOCK else BLOCK)
+            block = max(block, min(hint, LARGE_BLOCK))
             while (cut := start - start % _SPAN + _SPAN) <= stop:
                 cut = stop if hint == WHOLE else cut
                 yield start, cut, block
-                start, block = cut, LARGE_BLOCK if hint == LARGE_BLOCK else BLOCK
+                start, block = cut, min(hint, LARGE_BLOCK)
         yield start, starts[-1], block
 
     def run(span: tuple[int, int, int]) -> None:
