@@ -21,5 +21,6 @@ def draw(cases):
                 f'<text x="{LABELS + length + 6}" y="{y}">{result["seconds"]:.1f} s{memory}</text>',
             ]
         y += 8
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 8}" font-family="sans-serif" font-size="13">'
+    font = 'font-family="sans-serif" font-size="13"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 8}" {font}>'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *marks, "</svg>\n"])

@@ -1,0 +1,158 @@
+import json
+import os
+import pty
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fsdpconv
+from fsdpconv.cli import commands, quick
+from fsdpconv.cli.app import build_app
+from fsdpconv.cli.options import Command
+from fsdpconv.text import parse_size
+from tests.support.common import CASES, COMMAND, read_folder
+
+SOURCE = CASES / "dcp-llama-uneven/ckpt"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("5GB", 5 * 10**9), ("5gb", 5 * 10**9), ("500 MiB", 500 * 2**20), ("2G", 2 * 10**9), ("1.5kb", 1500), ("77", 77)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("spelling", ["bf16", "bfloat16", "torch.bfloat16", "BF16"])
+def test_dtype_spellings(spelling, cli):
+    cli("to-safetensors", SOURCE, "out", "--dtype", spelling)
+    assert {tensor.dtype for tensor in read_folder("out").values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--dtype int8",
+        "--max-shard-size big",
+        "--max-shard-size 0",
+        "--names mine",
+        "--rename (=x",
+        "--rename x",
+        "--part 3/3",
+        "--threads 0",
+        "--threads many",
+        "--fill-missing",
+        "--no-such-option",
+    ],
+)
+def test_wrong_usage_exits_2(words, cli):
+    assert words.split()[0] in cli("to-safetensors", SOURCE, "out", *words.split(), status=2).err
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("name", commands.NAMES)
+def test_the_quick_parser_agrees_with_typer(name, monkeypatch):
+    rng, parameters, received = random.Random(name), commands.load(name).parameters, []
+    recorder = Command(lambda **given: received.append(given) or 0, parameters)
+    monkeypatch.setattr(commands, "load", lambda _: recorder)
+    app, accepted = build_app(), 0
+    for _ in range(30):
+        groups = [["a b"], ["c"], ["d"]][: rng.randint(1, 3)]
+        for option in rng.choices([p for p in parameters if not p.positional], k=rng.randint(0, 4)):
+            value = rng.choice(["0", "12", "-1"] if option.kind in (int, float) else ["x=y", "--json", "7"])
+            groups.append(
+                [option.flag] if option.kind is bool else rng.choice([[option.flag, value], [f"{option.flag}={value}"]])
+            )
+        rng.shuffle(groups)
+        words = [word for group in groups for word in group]
+        received.clear()
+        with pytest.raises(SystemExit):
+            app([name, *words])
+        by_typer = [{k: list(v) if isinstance(v, tuple) else v for k, v in given.items()} for given in received]
+        assert [given for given in [quick.parse(recorder, words)] if given is not None] == by_typer
+        accepted += len(received)
+    assert accepted
+
+
+def test_json_is_alone_on_stdout_and_a_dry_run_plans_the_same(cli):
+    plan = json.loads(cli("to-safetensors", SOURCE, "out", "--json", "--dry-run", "--max-shard-size", "3kb").out)
+    assert not os.listdir()
+    done = cli("to-safetensors", SOURCE, "out", "--json", "--max-shard-size", "3kb")
+    assert "warning" in done.err and json.loads(done.out)["files"] == plan["files"]
+    assert {file["name"]: file["bytes"] for file in plan["files"]} == {
+        p.name: p.stat().st_size for p in Path("out").iterdir()
+    }
+    assert json.loads(cli("inspect", "nowhere", "--json", status=1).out)["error"]["type"] == "SourceError"
+
+
+def test_inspect_folds_layers_and_its_command_converts(cli):
+    said = cli("inspect", SOURCE, "--model", SOURCE.parent / "model").out
+    assert "model.layers.{0-1}.mlp.up_proj.weight" in said and "3 ranks" in said and "Not checked" in said
+    assert "model.layers.1.mlp.up_proj.weight" in cli("inspect", SOURCE, "--tensors").out
+    cli(*said.splitlines()[-1].split()[1:])
+    assert Path("OUT/config.json").exists()
+
+
+def on_terminal(*arguments, **environment):
+    leader, follower = pty.openpty()
+    variables = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {
+        "TERM": "xterm",
+        "COLUMNS": "80",
+    }
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stdout=follower, stderr=follower, env=variables | environment
+    ):
+        os.close(follower)
+        said = b""
+        with open(leader, "rb", buffering=0) as screen, pytest.raises(OSError):  # Linux ends a terminal with EIO.
+            while True:
+                said += screen.read(4096)
+    return said.decode()
+
+
+def test_a_terminal_gets_a_progress_bar_unless_no_color_is_set():
+    assert re.search(r"Writing.*kB.*/s|Writing.*kB.*\?", on_terminal("to-safetensors", SOURCE, "out"))
+    said = on_terminal("to-safetensors", SOURCE, "plain", NO_COLOR="1")
+    assert "Wrote 21 tensors" in said and "\x1b" not in said
+
+
+def test_names_and_paths_stay_text(cli):
+    name = "[bold red]x[/]\x1b]0;title\x07\x9b2J\nerror: fake"
+    torch.save({name: torch.tensor([[torch.nan]])}, "\x1b[2J[red].pt")
+    torch.save({"other": torch.ones(1)}, "b.pt")
+    for words, status in ((["inspect"], 0), (["check"], 1), (["diff", "b.pt"], 1)):
+        said = cli(*words, "\x1b[2J[red].pt", status=status).text
+        assert "[bold red]x[/]\\x1b]0;title" in said and not re.search("[\x1b\x07\x9b]|^error", said, re.M)
+    assert "\x1b]0" not in on_terminal("inspect", "\x1b[2J[red].pt")
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*COMMAND, "inspect", SOURCE, "--tensors"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.stderr == b""
+
+
+def test_a_missing_extra_gives_the_install_command(cli, monkeypatch):
+    for module, extra, case in (
+        ("zstandard", "zstd", "dcp-zstd"),
+        ("transformers", "transformers", "flat-111-gpt2-tied"),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, module, None)
+            said = cli("to-safetensors", CASES / case / "ckpt", "out", "--model", CASES / case / "model", status=1).err
+        assert f"pip install '.[{extra}]'" in said
+
+
+def test_version_help_and_completion(cli):
+    assert cli("--version").out == f"fsdpconv {fsdpconv.__version__}\n"
+    for words in ([], *([name] for name in commands.NAMES)):
+        assert "Example" in cli(*words, "--help").out
+    request = {"_FSDPCONV_COMPLETE": "complete_bash", "COMP_WORDS": "fsdpconv to-safetensors --max", "COMP_CWORD": "2"}
+    assert subprocess.check_output(COMMAND, env=os.environ | request, text=True).split() == ["--max-shard-size"]

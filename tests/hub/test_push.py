@@ -1,0 +1,119 @@
+"""The real client against a stand-in Hub."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fsdpconv
+from tests.support.common import FIXTURES, edit_json, read_json, snapshot
+from tests.support.hub import TOKEN, Hub
+
+SOURCE = {"src": FIXTURES / "example/checkpoint-100", "model": FIXTURES / "example/base-model"}
+# The client reads its endpoint on import, so each push is a process. Its waits between retries are skipped.
+PROGRAM = "import time; time.sleep = lambda seconds: None; from fsdpconv.cli.main import main; main()"
+
+
+@pytest.fixture
+def hub():
+    fsdpconv.convert(out="out", max_shard_size=6000, **SOURCE)
+    with Hub() as server:
+        yield server
+        server.shutdown()
+
+
+def push(hub, *options, folder="out", status=0, **environment):
+    clean = {name: value for name, value in os.environ.items() if not name.upper().startswith(("HF_", "HUGGING"))}
+    clean |= {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": "home",
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_TOKEN": TOKEN,
+        "NO_PROXY": "127.0.0.1",
+    }
+    command = [sys.executable, "-c", PROGRAM, "push", folder, "me/model", *options]
+    done = subprocess.run(command, env=clean | environment, capture_output=True, text=True, timeout=120)
+    said = done.stdout + done.stderr
+    assert done.returncode == status and "Traceback" not in said and TOKEN not in said and "\x1b" not in said, said
+    return said
+
+
+def is_private(hub):
+    return hub.created.get("private", hub.created.get("visibility") == "private")
+
+
+def test_only_the_models_files_arrive_in_a_private_repository_with_a_card(hub):
+    model = snapshot("out")
+    Path("out/.fsdpconv-partial").mkdir()
+    for name in ("optimizer.pt", "trainer_state.json", "secrets.env", ".fsdpconv-partial/model.safetensors"):
+        Path("out", name).write_text("not for the public")
+    assert push(hub, "--message", "Step 100").splitlines()[-1] == f"{hub.url}/me/model"
+    assert hub.branches["main"].pop("README.md").startswith(b"---")
+    assert hub.branches["main"] == model and is_private(hub) and hub.messages == ["Step 100"]
+
+
+def test_a_later_push_removes_stale_weights_and_keeps_the_rest(hub):
+    kept = {"README.md": b"mine", "results.csv": b"1"}
+    hub.branches["main"] |= kept | {"model.safetensors": b"old", "model-00009-of-00009.safetensors": b"old"}
+    push(hub, "--public")
+    assert hub.branches["main"] == snapshot("out") | kept and not is_private(hub)
+
+
+@pytest.mark.parametrize(
+    ("options", "branch", "url"),
+    [(["--revision", "step-100"], "step-100", "tree/step-100"), (["--create-pr"], "refs/pr/1", "discussions/1")],
+)
+def test_branches_and_pull_requests_leave_main_alone(options, branch, url, hub):
+    Path("out/README.md").write_text("# Mine\n")
+    assert push(hub, *options).rstrip().endswith(url)
+    assert hub.branches == {"main": {}, branch: snapshot("out")}
+
+
+def test_a_second_run_sends_only_what_is_missing(hub):
+    shards = sorted(
+        hashlib.sha256(data).hexdigest() for name, data in snapshot("out").items() if name.endswith("safetensors")
+    )
+    hub.failure = lambda method, path: 500 if path.endswith(shards[-1]) else None
+    assert "server error" in push(hub, status=1)
+    assert hub.uploads and hub.branches["main"] == {}
+    hub.failure = lambda method, path: None
+    push(hub)
+    assert sorted(hub.uploads) == shards and snapshot("out").items() <= hub.branches["main"].items()
+
+
+@pytest.mark.parametrize(
+    ("code", "words"), [(401, "did not accept"), (403, "no permission"), (429, "rate limit"), (503, "server error")]
+)
+def test_each_refusal_of_the_server_is_explained(code, words, hub):
+    hub.failure = lambda method, path: code if "/commit/" in path else None
+    assert words in push(hub, status=1)
+
+
+def test_no_token_and_no_network_are_explained(hub):
+    assert "HF_TOKEN" in push(hub, status=1, HF_TOKEN="")
+    with Hub() as gone:
+        gone.shutdown()
+    assert "Could not reach" in push(gone, status=1)
+
+
+def test_a_dry_run_needs_no_token_and_sends_nothing(hub):
+    assert "tokenizer.json" in push(hub, "--dry-run", HF_TOKEN="")
+    assert hub.created is None
+
+
+def test_a_folder_that_is_not_whole_is_refused_before_any_request(hub):
+    assert "fsdpconv to-safetensors" in push(hub, folder=SOURCE["src"], status=1)
+    first, second, *_ = sorted(Path("out").glob("*.safetensors"))
+    shutil.copy(first, "out/model.safetensors")
+    assert "stale" in push(hub, status=1)
+    os.remove("out/model.safetensors")
+    homes = read_json("out/model.safetensors.index.json")["weight_map"]
+    edit_json("out/model.safetensors.index.json", weight_map=homes | {"model.embed_tokens.weight": second.name})
+    assert "disagree" in push(hub, status=1)
+    second.unlink()
+    assert second.name in push(hub, status=1)
+    assert hub.created is None

@@ -1,0 +1,118 @@
+"""s3fs against moto's S3 server on loopback, with the requests counted."""
+
+import os
+import re
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import boto3
+import fsspec.config
+import pytest
+import torch
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+import fsdpconv
+from tests.support.common import CASES, assert_matches_case, assert_same, read_folder, save_dcp, snapshot
+
+CREDENTIALS = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing", "region_name": "us-east-1"}
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    application, state = (
+        DomainDispatcherApplication(create_backend_app),
+        SimpleNamespace(reads=[], before_read=lambda: None),
+    )
+
+    def counting(environ, start_response):
+        if match := re.fullmatch(r"bytes=(\d+)-(\d+)", environ.get("HTTP_RANGE", "")):
+            if status := state.before_read():
+                start_response(status, [("Content-Length", "0")])
+                return [b""]
+            state.reads.append((environ["PATH_INFO"].rpartition("/")[2], int(match[1]), int(match[2]) + 1))
+        else:
+            assert environ["REQUEST_METHOD"] != "GET" or environ["QUERY_STRING"], "a whole object was fetched"
+        return application(environ, start_response)
+
+    server = make_server("127.0.0.1", 0, counting, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint, bucket = f"http://127.0.0.1:{server.port}", f"bucket-{os.urandom(4).hex()}"
+    # Explicit credentials, so that no client goes looking for a cloud machine's.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    once = {"retries": {"total_max_attempts": 1}}
+    settings = {"endpoint_url": endpoint, "key": "testing", "secret": "testing", "config_kwargs": once}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    monkeypatch.setattr("fsdpconv.storage.remote._RETRY_DELAYS", (0, 0, 0))
+    client = boto3.client("s3", endpoint_url=endpoint, **CREDENTIALS)
+    client.create_bucket(Bucket=bucket)
+
+    def upload(folder):
+        for name, data in snapshot(folder).items():
+            client.put_object(Bucket=bucket, Key=f"run/{name}", Body=data)
+        return f"s3://{bucket}/run"
+
+    state.upload = upload
+    yield state
+    server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "dcp-fsdp-tp-2x2",
+        "dcp-zstd",
+        "dcp-safetensors-format-bytes",
+        "ranks-verl-fsdp2",
+        "bin-legacy-nonzip",
+        "hfshard-save-pretrained",
+    ],
+)
+def test_every_kind_of_file_converts_from_s3(case, s3, cli):
+    url = s3.upload(CASES / case / "ckpt")
+    cli("to-safetensors", f"{url}/", "out", "--verify")
+    assert_matches_case("out", case)
+    assert not [name for name, *_ in s3.reads if name.startswith(("optim", "extra_state"))]
+    fsdpconv.convert(CASES / case / "ckpt", "local")
+    assert snapshot("out") == snapshot("local")
+
+
+def test_requests_are_few_and_large_and_never_for_the_optimizer(s3):
+    weights = {"large.weight": torch.rand(5000, 2000)} | {f"layers.{n}.weight": torch.rand(30, 30) for n in range(500)}
+    moments = {name: {"exp_avg": torch.rand(200, 100)} for name in list(weights)[:50]}
+    save_dcp({"model": weights, "optimizer": {"state": moments}})
+    items = torch.distributed.checkpoint.FileSystemReader("ckpt").read_metadata().storage_data
+    needed = [
+        (info.offset, info.offset + info.length) for index, info in items.items() if index.fqn.startswith("model.")
+    ]
+    forbidden = [
+        (info.offset, info.offset + info.length) for index, info in items.items() if index.fqn.startswith("optimizer.")
+    ]
+    fsdpconv.convert(s3.upload("ckpt"), "out")
+    assert_same(read_folder("out"), weights)
+    reads = [(start, stop) for name, start, stop in s3.reads if name.endswith(".distcp")]
+    assert not any(start < last and first < stop for start, stop in reads for first, last in forbidden)
+    assert len(reads) < 25
+    assert sum(stop - start for start, stop in reads) < 1.01 * sum(stop - start for start, stop in needed)
+
+
+def test_passing_failures_are_retried_and_lasting_ones_explained(s3, cli):
+    url, failures = s3.upload(CASES / "dcp-llama-uneven/ckpt"), ["500 Oops", None, "503 Slow Down", "503 Slow Down"]
+    s3.before_read = lambda: failures.pop() if failures else None
+    cli("to-safetensors", url, "out")
+    assert_matches_case("out", "dcp-llama-uneven")
+    s3.before_read = lambda: "403 Forbidden"
+    assert "credentials" in cli("to-safetensors", url, "refused", status=1).err
+    assert "does not exist" in cli("inspect", f"{url}-typo", status=1).err
+    assert os.listdir() == ["out"]
+
+
+def test_an_object_that_is_replaced_mid_run_is_noticed(s3):
+    save_dcp({"w": torch.zeros(9, 9)}, "old")
+    save_dcp({"w": torch.ones(9, 9)}, "new")
+    with pytest.raises(fsdpconv.SourceError, match="changed"):
+        fsdpconv.convert(s3.upload("old"), "out", progress=lambda *_: s3.upload("new"))
+    assert not Path("out").exists()

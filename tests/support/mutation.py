@@ -1,0 +1,57 @@
+"""The metadata of each format, as bytes that can be swapped for others. Imports no torch, so that fuzzing is quick."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+import fsdpconv
+
+CASES = Path(__file__).parents[2] / "fixtures" / "cases"
+# Name -> fixture, file, and whether to mutate the pickle inside the zip, which its CRC would otherwise shield.
+TARGETS = {
+    "dcp": ("dcp-26-fsdp-tp", "ckpt/.metadata", False),
+    "dcp-112": ("dcp-112-sharded-opt", "ckpt/.metadata", False),
+    "dcp-chunks": ("dcp-26-fsdp-tp", "ckpt/__1_0.distcp", False),
+    "dcp-zstd": ("dcp-zstd", "ckpt/__0_0.distcp", False),
+    "zip": ("ranks-placements", "ckpt/model_rank1.pt", False),
+    "dtensor": ("ranks-placements", "ckpt/model_rank1.pt", True),
+    "dtensor-2d": ("ranks-29-fsdp-tp", "ckpt/rank1.pt", True),
+    "sharded-tensor": ("ranks-sharded-tensor", "ckpt/model_world_size_3_rank_1.pt", True),
+    "module": ("bin-112-pickled-module", "ckpt/model.pt", True),
+    "fairscale": ("flat-fairscale-metaseq-opt", "ckpt/checkpoint_last-shard0.pt", True),
+    "xla": ("flat-xla-imitated", "ckpt/model_rank-00000000-of-00000002.pth", True),
+    "non-zip": ("bin-legacy-nonzip", "ckpt/pytorch_model.bin", False),
+    "safetensors": ("hfshard-uneven", "ckpt/shard-00002-model-00001-of-00001.safetensors", False),
+    "index": ("bin-sharded-llama-bf16", "ckpt/pytorch_model.bin.index.json", False),
+    "config": ("bin-sharded-llama-bf16", "ckpt/config.json", False),
+}
+
+
+class Target:
+    def __init__(self, name, scratch):
+        case, file, self._inside = TARGETS[name]
+        self._folder = shutil.copytree(CASES / case, scratch / "case")
+        self._path = self._folder / file
+        self.original = self._path.read_bytes()
+        if self._inside:
+            with zipfile.ZipFile(self._path) as archive:
+                self._entries = {name: archive.read(name) for name in archive.namelist()}
+            self._pickle = next(name for name in self._entries if name.endswith("/data.pkl"))
+            self.original = self._entries[self._pickle]
+
+    def exercise(self, data):
+        """Whether the checkpoint converts with `data` in place. Any exception but a refusal is a bug."""
+        self._path.unlink()
+        if self._inside:
+            with zipfile.ZipFile(self._path, "w") as archive:
+                for name, contents in (self._entries | {self._pickle: data}).items():
+                    archive.writestr(name, contents)
+        else:
+            self._path.write_bytes(data)
+        try:
+            fsdpconv.inspect(self._folder / "ckpt")
+            fsdpconv.convert(self._folder / "ckpt", self._folder / "out", threads=1)
+        except fsdpconv.Error:
+            return False
+        shutil.rmtree(self._folder / "out")
+        return True

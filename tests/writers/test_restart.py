@@ -1,0 +1,113 @@
+"""--resume, and one conversion over many workers."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fsdpconv
+from tests.support.common import fork, read_json, snapshot
+
+OPTIONS = {"model": "model", "max_shard_size": "2kb"}
+WORDS = ["to-safetensors", "ckpt", "out", "--model", "model", "--max-shard-size", "2kb"]
+
+
+@pytest.fixture
+def whole(copy_case):
+    copy_case("dcp-llama-uneven")
+    fsdpconv.convert("ckpt", "whole", **OPTIONS)
+    return snapshot("whole")
+
+
+def kill_halfway():
+    def die(done, total):
+        if done > total / 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    fork(lambda: fsdpconv.convert("ckpt", "out", progress=die, **OPTIONS)).join()
+    finished = sorted(Path().glob(".out*/*/files/*.safetensors"))
+    assert finished and not Path("out").exists()
+    return finished
+
+
+def test_resume_keeps_the_finished_shards(whole):
+    written = {path.name: path.stat().st_mtime_ns for path in kill_halfway()}
+    assert f"Kept {len(written)} finished" in fsdpconv.convert("ckpt", "out", resume=True, **OPTIONS).notes[0]
+    assert snapshot("out") == whole
+    assert written == {name: Path("out", name).stat().st_mtime_ns for name in written}
+
+
+def test_resume_starts_again_if_the_options_changed(whole):
+    kill_halfway()
+    swapped = {
+        "rename": ["gate_proj=x", "up_proj=gate_proj", r"\.x\.=.up_proj."],
+        **OPTIONS,
+    }  # Equal headers, other values.
+    assert "starts again" in fsdpconv.convert("ckpt", "out", resume=True, **swapped).warnings[-1]
+    fsdpconv.convert("ckpt", "expected", **swapped)
+    assert snapshot("out") == snapshot("expected") != whole
+
+
+def test_resume_starts_again_if_the_source_was_rewritten_under_its_old_date(whole):
+    kill_halfway()
+    path, head = Path("ckpt/__0_0.distcp"), fsdpconv.load_state_dict("ckpt")["lm_head.weight"][0].numpy().tobytes()
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(head, bytes(len(head))))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    fsdpconv.convert("ckpt", "out", resume=True, **OPTIONS)
+    fsdpconv.convert("ckpt", "expected", **OPTIONS)
+    assert snapshot("out") == snapshot("expected") != whole
+
+
+def test_after_a_reboot_kept_shards_are_compared_with_the_source(whole):
+    unflushed = kill_halfway()[0]
+    unflushed.write_bytes(bytes(unflushed.stat().st_size))
+    state = unflushed.parents[1] / "state.json"
+    assert read_json(state)["version"] == 1
+    state.write_text('{"version": 1, "boot": "an earlier one"}')
+    fsdpconv.convert("ckpt", "out", resume=True, **OPTIONS)
+    assert snapshot("out") == whole
+
+
+def test_torchrun_with_three_workers_equals_one_process(whole):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run([*launcher, "-m", "fsdpconv", *WORDS, "--distributed"], check=True, timeout=120)
+    assert snapshot("out") == whole and not list(Path().glob(".out*"))
+
+
+@pytest.mark.parametrize("workers", [3, 20])
+def test_the_last_of_slurms_workers_commits(workers, whole, monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setenv("SLURM_NTASKS", str(workers))
+    for worker in reversed(range(workers)):
+        assert not Path("out").exists()
+        monkeypatch.setenv("SLURM_PROCID", str(worker))
+        assert fsdpconv.convert("ckpt", "out", distributed=True, **OPTIONS).complete == (worker == 0)
+    assert snapshot("out") == whole
+    assert fsdpconv.convert("ckpt", "out", distributed=True, **OPTIONS).complete  # A straggler of a repeated job.
+
+
+def test_workers_that_finish_together_commit_once(whole):
+    for number in range(25):
+        shutil.rmtree("out", ignore_errors=True)
+        if number % 2:
+            fsdpconv.convert("ckpt", "out", dtype="bf16", model="model")
+        options = OPTIONS | {"overwrite": bool(number % 2)}
+        workers = [fork(lambda n=n, o=options: fsdpconv.convert("ckpt", "out", part=f"{n}/4", **o)) for n in range(4)]
+        for worker in workers:
+            worker.join()
+        assert [worker.exitcode for worker in workers] == [0] * 4
+        assert snapshot("out") == whole and not list(Path().glob(".out*"))
+
+
+def test_a_worker_with_other_options_is_refused(whole):
+    fsdpconv.convert("ckpt", "out", part="0/2", **OPTIONS)
+    with pytest.raises(fsdpconv.OutputError, match="same command"):
+        fsdpconv.convert("ckpt", "out", part="1/2", dtype="bf16", **OPTIONS)
+    fsdpconv.convert("ckpt", "out", part="1/2", **OPTIONS)
+    assert snapshot("out") == whole
