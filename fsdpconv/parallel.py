@@ -18,6 +18,7 @@ class Workers:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Remote reads wait on the network, not on a core.
         self.threads = threads or (16 if remote else min(8, max(2, cores)))
+        self.chosen_by_default = threads is None
         self._progress, self._lock = progress, threading.Lock()
         self._done = self._total = 0
         self._stopping = False
@@ -34,8 +35,8 @@ class Workers:
                 self._done += count
                 self._progress(self._done, self._total)
 
-    def map(self, work: Callable[[_Task], _Result], tasks: Iterable[_Task]) -> list[_Result]:
-        with ThreadPoolExecutor(self.threads) as pool:
+    def map(self, work: Callable[[_Task], _Result], tasks: Iterable[_Task], most: int | None = None) -> list[_Result]:
+        with ThreadPoolExecutor(most or self.threads) as pool:
             try:
                 futures = [pool.submit(work, task) for task in tasks]
                 for future in wait(futures, return_when=FIRST_EXCEPTION).done:

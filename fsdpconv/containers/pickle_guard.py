@@ -7,10 +7,8 @@ tuples recursively, so a deep one overflows the C stack and a much-shared one ne
 import re
 from functools import cache
 
-from fsdpconv import limits
-
-_SIMULATED_OPCODES = 200_000
-_HEAVIEST_TUPLE = 1 << 22
+_SIMULATED_OPCODES = 100_000
+_MOST_HASHING = 1 << 27
 _SMALL_MEMO = 1 << 20
 
 # Opcode -> bytes of fixed argument.
@@ -26,60 +24,22 @@ _COUNTED = dict.fromkeys(b"UC\x8a\x8c", 1) | dict.fromkeys(b"TXB\x8b", 4) | dict
 # Opcode -> lines of text argument.
 _LINES = dict.fromkeys(b"FILPSVgp", 1) | dict.fromkeys(b"ci", 2)
 
-# Opcode -> values popped, for those that push nothing and those that push a non-tuple.
-_CONSUMERS = {ord("0"): 1, ord("a"): 1, ord("b"): 1, ord("s"): 2, 0x80: 0, 0x95: 0}
-_PRODUCERS = {ord("Q"): 1, 0x81: 2, 0x92: 3, 0x93: 2}
-_MARK, _STOP, _DUP, _REDUCE, _TUPLE, _MEMOIZE, _FROZENSET = b"(.2Rt\x94\x91"
-_ATOM = (0, 1)
+# Opcode -> values popped, and whether it then pushes one. Any other opcode just pushes.
+_EFFECTS = {
+    **dict.fromkeys(b"0ab", (1, False)),
+    **dict.fromkeys(b"\x80\x95", (0, False)),
+    **dict.fromkeys(b"R\x81\x93", (2, True)),
+    ord("Q"): (1, True),
+    0x92: (3, True),
+}
+_MARK, _STOP, _DUP, _SETITEM, _FRAME, _MEMOIZE = b"(.2s\x95\x94"
+_GETS, _PUTS, _SHORT_TUPLES = frozenset(b"hjg"), frozenset(b"qrp"), frozenset(b"\x85\x86\x87")
+_TO_MARK, _HASHING = frozenset(b"t1eu\x90\x91dloi"), frozenset(b"u\x90\x91d")
+_CHECKED = _GETS | _PUTS | {_FRAME}
 
 
 class Incomplete(ValueError):
     """The data ends before the pickle does."""
-
-
-class _Stack:
-    """The unpickler's stack and memo, holding only each value's depth and weight as a tuple."""
-
-    def __init__(self) -> None:
-        self.values: list[tuple[int, int]] = []
-        self.marks: list[int] = []
-        self.memo: dict[int, tuple[int, int]] = {}
-
-    def take(self, start: int) -> list[tuple[int, int]]:
-        taken = self.values[start:]
-        del self.values[start:]
-        return taken
-
-    def run(self, opcode: int, index: int) -> None:
-        values = self.values
-        if opcode == _MEMOIZE:
-            self.memo[len(self.memo)] = values[-1]
-        elif opcode in b"qrp":
-            self.memo[index] = values[-1]
-        elif opcode in b"hjg":
-            values.append(self.memo[index])
-        elif opcode == _MARK:
-            self.marks.append(len(values))
-        elif opcode in b"t\x85\x86\x87\x91":
-            parts = self.take(self.marks.pop() if opcode in (_TUPLE, _FROZENSET) else 0x84 - opcode)
-            depth, weight = 1 + max(parts, default=_ATOM)[0], 1 + sum([part[1] for part in parts])
-            if depth > limits.NESTING or weight > _HEAVIEST_TUPLE:
-                raise ValueError("its tuples are nested past the limit")
-            values.append((depth, weight))
-        elif opcode == _REDUCE:
-            # torch.Size hands back its argument.
-            depth, weight = self.take(-2)[1]
-            values.append((depth - 1, weight) if depth <= 2 else _ATOM)
-        elif opcode in b"1eu\x90dloi":
-            self.take(self.marks.pop())
-            values.extend([_ATOM] if opcode in b"dloi" else [])
-        elif opcode in _CONSUMERS:
-            self.take(len(values) - _CONSUMERS[opcode])
-        elif opcode == _DUP:
-            values.append(values[-1])
-        else:
-            self.take(len(values) - _PRODUCERS.get(opcode, 0))
-            values.append(_ATOM)
 
 
 @cache
@@ -92,39 +52,80 @@ def _harmless_run() -> re.Pattern[bytes]:
     def counted(gap: bytes) -> bytes:
         return b"(?:%s)" % b"|".join(b"\\x%02x%s.{%d}" % (n, gap, n) for n in range(128))
 
-    branches = [having(0) + b"++", *(having(width) + b"." * width for width in (1, 2, 4, 8))]
+    branches = [having(width) + b"." * width for width in (1, 2, 4, 8)]
     branches += [b"\x8c" + counted(b""), b"r..[\\x00-\\x0f]\\x00", b"X" + counted(b"\\x00{3}")]
-    return re.compile(b"(?:%s)*+" % b"|".join(branches), re.DOTALL)
+    return re.compile(b"(?:%s*+(?:%s))*+" % (having(0), b"|".join(branches)), re.DOTALL)
+
+
+def _argument(data: bytes, opcode: int, start: int) -> tuple[int, int]:
+    """Where an opcode's argument ends, and its value if that is a memo index."""
+    if opcode in _COUNTED:
+        stop = start + _COUNTED[opcode]
+        return stop + int.from_bytes(data[start:stop], "little"), 0
+    if opcode in _FIXED:
+        stop = start + _FIXED[opcode]
+        value = int.from_bytes(data[start:stop], "little")
+    elif opcode in _LINES:
+        stop = start
+        for _ in range(_LINES[opcode]):
+            stop = data.find(b"\n", stop) + 1 or len(data)
+        value = int(data[start:stop][:30]) if opcode in _CHECKED else 0
+    else:
+        raise ValueError(f"byte {opcode:#04x} at {start - 1:,} is no pickle opcode that torch writes")
+    if opcode in _PUTS and value > max(stop, _SMALL_MEMO):
+        raise ValueError("a pickle claims more objects than it has bytes")
+    return (len(data) if opcode == _FRAME and stop + value > len(data) else stop), value
+
+
+def _simulate(data: bytes, position: int) -> int:
+    """Run the first opcodes on a stack of weights, and return where that stopped.
+
+    Only a tuple has weight: its length plus twice its items' weights. That bounds its depth and the cost of hashing it.
+    """
+    stack: list[int] = []
+    marks: list[int] = []
+    memo: dict[int, int] = {}
+    hashed = 0
+    for _ in range(_SIMULATED_OPCODES):
+        if position >= len(data) or (opcode := data[position]) == _STOP:
+            break
+        width = _FIXED.get(opcode, -1)
+        if width == 0 or (width > 0 and opcode not in _CHECKED):
+            position += 1 + width
+        else:
+            position, index = _argument(data, opcode, position + 1)
+        if opcode == _MEMOIZE:
+            memo[len(memo)] = stack[-1]
+        elif opcode in _GETS:
+            stack.append(memo[index] if position < len(data) else 0)
+        elif opcode in _EFFECTS:
+            popped, pushes = _EFFECTS[opcode]
+            stack[len(stack) - popped :] = (0,) if pushes else ()
+        elif opcode in _PUTS:
+            memo[index] = stack[-1]
+        elif opcode == _MARK:
+            marks.append(len(stack))
+        elif opcode in _SHORT_TUPLES or opcode in _TO_MARK or opcode == _SETITEM:
+            first = marks.pop() if opcode in _TO_MARK else -2 if opcode == _SETITEM else 0x84 - opcode
+            items = stack[first:]
+            weight = len(items) + 2 * sum(items)
+            is_tuple = opcode in _SHORT_TUPLES or opcode in b"t\x91"
+            stack[first:] = (weight,) if is_tuple else (0,) if opcode in b"dloi" else ()
+            hashed += weight if opcode in _HASHING or opcode == _SETITEM else 0
+            if weight + hashed > _MOST_HASHING:
+                raise ValueError("its tuples are nested past the limit")
+        else:
+            stack.append(stack[-1] if opcode == _DUP else 0)
+    return position
 
 
 def vet(data: bytes, position: int = 0) -> int:
     """The end of the pickle that starts at `position`. Raises ValueError or LookupError if it is unsafe to load."""
-    stack, budget = _Stack(), _SIMULATED_OPCODES
-    while True:
-        if budget <= 0 and (run := _harmless_run().match(data, position)):
+    position = _simulate(data, position)
+    while position < len(data):
+        if data[position] == _STOP:
+            return position + 1
+        position, _ = _argument(data, data[position], position + 1)
+        if run := _harmless_run().match(data, position):
             position = run.end()
-        if position >= len(data):
-            raise Incomplete("it ends in the middle of a pickle")
-        opcode, start = data[position], position + 1
-        if opcode == _STOP:
-            return start
-        index = 0
-        if opcode in _FIXED:
-            position = start + _FIXED[opcode]
-            index = int.from_bytes(data[start:position], "little") if position > start else 0
-        elif opcode in _COUNTED:
-            position = start + _COUNTED[opcode]
-            position += int.from_bytes(data[start:position], "little")
-        elif opcode in _LINES:
-            for _ in range(_LINES[opcode]):
-                position = data.find(b"\n", position + 1) + 1 or len(data)
-            index = int(data[start:position][:30]) if opcode in b"gp" else 0
-        else:
-            raise ValueError(f"byte {opcode:#04x} at {position:,} is no pickle opcode that torch writes")
-        if opcode in b"rp" and index > max(position, _SMALL_MEMO):
-            raise ValueError("a pickle claims more objects than it has bytes")
-        if opcode == 0x95 and position + index > len(data):
-            raise Incomplete("it ends in the middle of a pickle")
-        if budget > 0 and position < len(data):
-            budget -= 1
-            stack.run(opcode, index)
+    raise Incomplete("it ends in the middle of a pickle")

@@ -200,8 +200,7 @@ class _Table:
 
     def _chunk(self, name: str, dtype: DType, corner: Shape, sizes: Shape, file: File, storage: _Storage) -> LazyTensor:
         _, offset, length, transforms = storage
-        chunk = ZipChunk(dtype, sizes, name, file, offset, length)
-        chunk.headers = self._headers
+        chunk = ZipChunk(dtype, sizes, name, file, offset, length, self._headers)
         if transforms:
             limits.enforce(chunk.nbytes // (length + 1), limits.COMPRESSION, "compression", f"{name} in {file}")
             compressed = CompressedChunk(dtype, sizes, name, file, offset, length)

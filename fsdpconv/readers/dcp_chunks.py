@@ -103,9 +103,14 @@ class ZipChunk(_Item):
     """The usual chunk. There can be millions, so it keeps little and does little."""
 
     __slots__ = ("_data", "_view", "headers")
-    headers: ChunkHeaders
-    _view: Stored
-    _data: int
+
+    def __init__(
+        self, dtype: DType, shape: Shape, name: str, file: File, offset: int, length: int, headers: ChunkHeaders
+    ) -> None:
+        super().__init__(dtype, shape, name, file, offset, length)
+        self.headers = headers
+        self._view: Stored | None = None
+        self._data = -1
 
     def _resolve(self) -> Stored:
         key = (self.dtype, self.shape, self.length)
@@ -134,15 +139,14 @@ class ZipChunk(_Item):
         return self.file.read(self.offset + self.length - _END_LENGTH, len(_END_OF_ZIP)) == _END_OF_ZIP
 
     def spot_check(self) -> None:
-        if not self.file.remote and not hasattr(self, "_view"):
+        if not self.file.remote and self._view is None:
             self._resolve()
 
     def block_hint(self) -> int:
-        view: Stored | None = getattr(self, "_view", None)
-        return LARGE_BLOCK if self.file.remote or (view and not view.contiguous) else BLOCK
+        return LARGE_BLOCK if self.file.remote or (self._view and not self._view.contiguous) else BLOCK
 
     def fill(self, start: int, out: memoryview) -> None:
-        view = getattr(self, "_view", None) or self._resolve()
+        view = self._view or self._resolve()
         if view.contiguous and self._data >= 0:
             self.file.read_into(self._data + (view.offset + start) * self.dtype.size, out)
         else:
@@ -156,7 +160,7 @@ class ZipChunk(_Item):
         )
 
     def stored(self) -> Stored:
-        view = getattr(self, "_view", None) or self._resolve()
+        view = self._view or self._resolve()
         # torch puts the CRC after the data. Where a writer puts it before, it is part of the shared header.
         after = self.file.read(self._data + view.blob.size, 8) if self._data >= 0 else b""
         crc = int.from_bytes(after[4:], "little") or None if after.startswith(_DESCRIPTOR) else view.blob.crc

@@ -1,4 +1,4 @@
-"""Local files, read by position through a bounded pool of descriptors."""
+"""Local files, read by position with a bounded number of descriptors."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import threading
 from fsdpconv.errors import SourceError
 from fsdpconv.storage.base import Place, SourceFile
 
-_MOST_OPEN = 96  # Leaves room under macOS's default limit of 256.
+_LARGEST_READ = 1 << 30  # macOS refuses more than 2 GiB at once.
 
 
 def _unreadable(path: str, error: OSError) -> SourceError:
@@ -16,20 +16,13 @@ def _unreadable(path: str, error: OSError) -> SourceError:
 
 
 class LocalFiles:
-    """The local files that one job has opened."""
+    """The local files that one job reads. The first few stay open; the others are opened for each read."""
 
     def __init__(self) -> None:
         self.files: dict[str, LocalFile] = {}
         self.lock = threading.Lock()
-        self.holding: dict[LocalFile, None] = {}
+        self.room = min(os.sysconf("SC_OPEN_MAX") // 4, 4096) if hasattr(os, "sysconf") else 64
         self.closed = False
-
-    def make_room(self) -> None:
-        if len(self.holding) >= _MOST_OPEN:
-            # Tensors visit the files in a cycle, so the newest descriptor is the last to be needed again.
-            idle = next((file for file in reversed(self.holding) if not file.readers), None)
-            if idle:
-                idle.close()
 
 
 class LocalFile(SourceFile):
@@ -40,7 +33,6 @@ class LocalFile(SourceFile):
         except OSError as error:
             raise _unreadable(label, error) from error
         self.version = (self.status.st_size, self.status.st_mtime_ns, self.status.st_ctime_ns)
-        self.readers = 0
         self._descriptor = -1
         self._seek_lock = threading.Lock()
 
@@ -50,43 +42,42 @@ class LocalFile(SourceFile):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         try:
-            with self._pool.lock:
-                if self._descriptor < 0:
-                    self._open()
-                self.readers += 1
+            descriptor = self._descriptor if self._descriptor >= 0 else self._open()
             try:
-                while out:
-                    count = self._read_some(offset, out)
+                count = self._read_some(descriptor, offset, out)
+                while count < len(out):
                     if not count:
                         raise self.changed()
                     offset, out = offset + count, out[count:]
+                    count = self._read_some(descriptor, offset, out)
             finally:
-                with self._pool.lock:
-                    self.readers -= 1
+                if descriptor != self._descriptor and not self._pool.closed:
+                    os.close(descriptor)
         except OSError as error:
             raise _unreadable(self.label, error) from error
 
-    def _read_some(self, offset: int, out: memoryview) -> int:
+    def _read_some(self, descriptor: int, offset: int, out: memoryview) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(self._descriptor, [out[: 1 << 30]], offset)
+            return os.preadv(descriptor, [out if len(out) <= _LARGEST_READ else out[:_LARGEST_READ]], offset)
         with self._seek_lock:
-            os.lseek(self._descriptor, offset, os.SEEK_SET)
-            data = os.read(self._descriptor, min(len(out), 1 << 20))
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            data = os.read(descriptor, min(len(out), 1 << 20))
         out[: len(data)] = data
         return len(data)
 
-    def _open(self) -> None:
+    def _open(self) -> int:
         if self._pool.closed:
             raise SourceError(f"Cannot read {self}: the checkpoint has been closed.")
-        self._pool.make_room()
-        self._descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        self._pool.holding[self] = None
+        descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        with self._pool.lock:
+            if self._descriptor < 0 and self._pool.room > 0:
+                self._descriptor, self._pool.room = descriptor, self._pool.room - 1
+        return descriptor
 
     def close(self) -> None:
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1
-            del self._pool.holding[self]
 
     def require_unchanged(self) -> None:
         try:

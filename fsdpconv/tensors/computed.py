@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fsdpconv.tensors.dtypes import BF16, F16, F32, F64, DType
 from fsdpconv.tensors.lazy import LazyTensor
 
-_CACHE_SIZED = 1 << 17
+_CACHE_SIZED = 1 << 18
 _LARGEST = {F16: 65504.0, BF16: 3.3895313892515355e38, F32: 3.4028234663852886e38, F64: 1.7976931348623157e308}
 REDUCTIONS = {"sum": "add", "avg": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
 

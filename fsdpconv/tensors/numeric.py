@@ -61,11 +61,12 @@ def encode(numbers: Array, dtype: DType, out: memoryview, *, finite: bool = Fals
             np.frombuffer(out, dtype.numpy)[:] = numbers
             return
         bits, target = numbers.view("<u4"), np.frombuffer(out, "<u2")
-        rounded = bits >> 16
+        scratch = np.empty(len(bits) + 1, "<u4")
+        rounded = np.right_shift(bits, 16, out=scratch[:-1])
         rounded &= 1
         rounded += bits
         rounded += 0x7FFF
-        rounded >>= 16
-        target[:] = rounded
+        # Read two bytes further on, each word has its upper half below, which saves a pass of shifting.
+        target[:] = np.ndarray(len(bits), "<u4", scratch, 2)
         if not finite:
             target[np.isnan(numbers)] = _BF16_NAN

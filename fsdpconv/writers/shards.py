@@ -13,6 +13,7 @@ from fsdpconv.writers.disk import OutputFile
 from fsdpconv.writers.plan import Shard
 
 _SPAN = 32 << 20
+_CRUMB = 16 << 10
 _threads = threading.local()
 
 
@@ -56,7 +57,10 @@ def _stream(shard: Shard, consume: Callable[[int, memoryview], None], workers: W
 
     consume(0, memoryview(shard.header))
     workers.advance(len(shard.header))
-    workers.map(run, spans())
+    # Threads that make only tiny reads spend their time handing the interpreter's lock to each other.
+    pieces = sum(len(tensor.inputs()) or 1 for tensor in tensors)
+    is_crumbs = starts[-1] < pieces * _CRUMB and not any(tensor.block_hint() > BLOCK for tensor in tensors[:1])
+    workers.map(run, spans(), most=1 if is_crumbs and workers.chosen_by_default else None)
 
 
 def write_shard(shard: Shard, path: Path, workers: Workers) -> None:
