@@ -46,7 +46,7 @@ def layer_of(name: str) -> int | None:
 def main_embedding(names: Iterable[str]) -> str | None:
     """The token embedding that a head would be tied to, if that is clear."""
     found = [name for name in names if "weight" in name and is_embedding(name) and layer_of(name) is None]
-    for preferred in ("", "shared", "decoder"):
-        if len(chosen := [name for name in found if preferred in name]) == 1:
+    for preferred in ("", ".shared.", ".decoder."):
+        if len(chosen := [name for name in found if preferred in f".{name}"]) == 1:
             return chosen[0]
     return None

@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "fixtures"
 CASES = FIXTURES / "cases"
 COMMAND = [sys.executable, "-m", "fsdpconv"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 SIZES = {
     "vocab_size": 37,
     "hidden_size": 16,

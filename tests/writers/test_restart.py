@@ -4,13 +4,12 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import fsdpconv
-from tests.support.common import fork, read_json, snapshot
+from tests.support.common import TORCHRUN, fork, read_json, snapshot
 
 OPTIONS = {"model": "model", "max_shard_size": "2kb"}
 WORDS = ["to-safetensors", "ckpt", "out", "--model", "model", "--max-shard-size", "2kb"]
@@ -74,9 +73,7 @@ def test_after_a_reboot_kept_shards_are_compared_with_the_source(whole):
 
 
 def test_torchrun_with_three_workers_equals_one_process(whole):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*launcher, "-m", "fsdpconv", *WORDS, "--distributed"], check=True, timeout=120)
+    subprocess.run([*TORCHRUN, "-m", "fsdpconv", *WORDS, "--distributed"], check=True, timeout=120)
     assert snapshot("out") == whole and not list(Path().glob(".out*"))
 
 
