@@ -26,7 +26,10 @@ BIN = Path(sys.executable).parent
 OURS = str(BIN / "fsdpconv")
 
 # A virtual machine hands free pages back to its host, and whoever uses them next pays several times over for it.
-TOUCH_MEMORY = "import mmap; m = mmap.mmap(-1, 5 << 30, mmap.MAP_PRIVATE); m.madvise(mmap.MADV_HUGEPAGE); m[::4096] = bytes(5 << 18)"
+TOUCH_MEMORY = """import mmap
+memory = mmap.mmap(-1, 5 << 30, mmap.MAP_PRIVATE)
+memory.madvise(mmap.MADV_HUGEPAGE)
+memory[::4096] = bytes(5 << 18)"""
 
 
 @dataclass
@@ -85,7 +88,8 @@ def race(commands, rounds, inputs, out, cold=False):
             if number < rounds[name]:
                 remove(out)
                 set_cache(inputs, cold)
-                subprocess.run([sys.executable, "-c", TOUCH_MEMORY], check=True)
+                if out in command:
+                    subprocess.run([sys.executable, "-c", TOUCH_MEMORY], check=True)
                 samples[name].append(measure([str(word) for word in command]))
     return {
         name: {

@@ -56,5 +56,6 @@ def main() -> None:
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    gc.freeze()  # Spares the interpreter a last walk over every chunk.
+    if "torch" not in sys.modules:  # Its extensions complain of objects that outlive the interpreter.
+        gc.freeze()  # Spares a last walk over every chunk.
     sys.exit(status)
