@@ -11,7 +11,8 @@ from fsdpconv.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from fsdpconv.api.check import CheckReport, check
-    from fsdpconv.api.convert import Conversion, convert
+    from fsdpconv.api.conversion import Conversion
+    from fsdpconv.api.convert import convert
     from fsdpconv.api.diff import Comparison, diff
     from fsdpconv.api.inspect import Inspection, inspect
     from fsdpconv.api.load import OpenCheckpoint, TensorHandle, load_state_dict, open_checkpoint
@@ -22,7 +23,8 @@ else:
     # On first use, so that a command starts without loading the others.
     _JOBS = {
         "check": ("CheckReport", "check"),
-        "convert": ("Conversion", "convert"),
+        "conversion": ("Conversion",),
+        "convert": ("convert",),
         "diff": ("Comparison", "diff"),
         "inspect": ("Inspection", "inspect"),
         "load": ("OpenCheckpoint", "TensorHandle", "load_state_dict", "open_checkpoint"),

@@ -4,11 +4,11 @@ import os
 import re
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
-from pathlib import Path
+from dataclasses import astuple, replace
 from typing import Unpack
 
-from fsdpconv.api.options import ReadOptions, Sources, check_threads, parse_options
+from fsdpconv.api.conversion import Conversion, WrittenFile, summarise
+from fsdpconv.api.options import ReadOptions, Sources, check_threads, local_output, parse_options
 from fsdpconv.api.prepare import Prepared, prepare, with_dtype
 from fsdpconv.api.source import Source
 from fsdpconv.checks.integrity import check_crcs
@@ -16,7 +16,7 @@ from fsdpconv.errors import AmbiguousError, DamagedError, OutputError, UsageErro
 from fsdpconv.model import side_files
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, Workers
-from fsdpconv.storage.store import PathLike, Store, is_url
+from fsdpconv.storage.store import PathLike, Store
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import parse_size, plural, some
 from fsdpconv.transforms import casting, ties
@@ -32,36 +32,6 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_NTASKS"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
 )
-
-
-@dataclass(frozen=True)
-class WrittenFile:
-    name: str
-    bytes: int
-    tensors: int = 0
-    origin: str | None = None
-    """The folder or Hub id that a side file was copied from."""
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """What a conversion wrote, or with `dry_run` would write."""
-
-    source: str
-    format: str
-    key: str
-    output: str
-    complete: bool
-    """Whether the output is in place. False for a dry run, and for a worker that was not the last to finish."""
-    dry_run: bool
-    tensors: int
-    parameters: int
-    bytes: int
-    files: list[WrittenFile]
-    config_changes: list[str]
-    notes: list[str]
-    warnings: list[str]
-    seconds: float
 
 
 def convert(
@@ -110,37 +80,16 @@ def convert(
             # Paths may be spelled differently on each machine; what they lead to is in the fingerprint already.
             recipe = [astuple(replace(options, model=None, layout=None, lora_config=None, dtype=None)), source.recipe]
             checker = _crc_checker(pool, notes) if verify else None
-            identity = fingerprint(plan, store, recipe)
+            identity = fingerprint(plan, [recipe, source.config and source.config.original])
             complete = FolderWriter(
                 plan, destination, identity, pool, notes, checker, fsync, resume, worker, workers
             ).run()
             casting.warn_of_overflow(tensors, notes)
     files = [WrittenFile(shard.name, shard.size, len(shard.tensors)) for shard in plan.shards]
     files += [WrittenFile(name, len(data), 0, origins.get(name)) for name, data in plan.small_files.items()]
-    return Conversion(
-        source=str(source.candidate),
-        format=source.checkpoint.format,
-        key=source.selection.key,
-        output=os.fspath(out),
-        complete=complete,
-        dry_run=dry_run,
-        tensors=len(tensors),
-        parameters=sum(tensor.numel for tensor in tensors.values()),
-        bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        files=files,
-        config_changes=source.config.changes if source.config and side_files.CONFIG in origins else [],
-        notes=notes.decisions,
-        warnings=notes.warnings,
-        seconds=round(time.monotonic() - started, 3),
-    )
-
-
-def local_output(out: PathLike) -> Path:
-    if is_url(out) or not os.fspath(out):
-        raise UsageError(
-            f"OUT must be a local path, not {os.fspath(out)!r}. `fsdpconv push` uploads a folder to the Hub."
-        )
-    return Path(os.path.realpath(os.path.expanduser(out)))
+    changes = source.config.changes if source.config and side_files.CONFIG in origins else []
+    result = summarise(source, out, tensors, files, started, dry_run=dry_run)
+    return replace(result, complete=complete, config_changes=changes)
 
 
 def _shard_size(given: int | str) -> int:

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Unpack
 
-from fsdpconv.api.convert import local_output
-from fsdpconv.api.options import Options, ReadOptions, Sources, parse_options, source_list
+from fsdpconv.api.options import Options, ReadOptions, Sources, local_output, parse_options, source_list
 from fsdpconv.api.prepare import prepare, with_dtype
 from fsdpconv.api.source import Source
 from fsdpconv.checks.integrity import UnrelatedCopiesError

@@ -4,10 +4,11 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
-from fsdpconv.storage.store import PathLike
+from fsdpconv.storage.store import PathLike, is_url
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.transforms.casting import parse_dtype
 from fsdpconv.transforms.edits import parse_rename
@@ -108,3 +109,11 @@ def source_list(sources: Sources) -> list[str]:
 def check_threads(threads: int | None) -> None:
     if threads is not None and not 1 <= threads <= 1024:
         raise UsageError("--threads must be between 1 and 1024.")
+
+
+def local_output(out: PathLike) -> Path:
+    if is_url(out) or not os.fspath(out):
+        raise UsageError(
+            f"OUT must be a local path, not {os.fspath(out)!r}. `fsdpconv push` uploads a folder to the Hub."
+        )
+    return Path(os.path.realpath(os.path.expanduser(out)))

@@ -77,6 +77,7 @@ def _with_lora(tensors: Tensors, source: Source) -> Prepared:
     split = parts.split(tensors)
     file = source.store.place(options.lora_config) if options.lora_config else None
     settings = find_settings(source.folders, file, options.lora_alpha)
+    source.recipe.append(settings.fields)
     if options.lora == "adapter" or (options.lora == "auto" and not split.holds_base):
         return Prepared(adapter.adapter_tensors(split, settings, source.config), (split, settings), is_model=False)
     merged = merge.merge(

@@ -1,6 +1,7 @@
 """A checkpoint as it was stored: found, read, narrowed to one sub-tree, and with its flat parameters cut."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 
 from fsdpconv.api.options import Options, Sources, source_list
@@ -14,17 +15,21 @@ from fsdpconv.model.config import Config
 from fsdpconv.model.hub import BaseModel
 from fsdpconv.model.meta import build_model
 from fsdpconv.notes import Notes
-from fsdpconv.readers.checkpoint import dotted
+from fsdpconv.readers.checkpoint import Candidate, dotted
 from fsdpconv.readers.locate import locate
 from fsdpconv.readers.subtrees import OPTIMIZER, Selection, select_key, select_weights, top_keys
 from fsdpconv.readers.wrappers import ddp_prefix, strip_wrappers, unwrapped
-from fsdpconv.storage.base import Place
+from fsdpconv.storage.base import Place, SourceFile
 from fsdpconv.storage.store import Store
 from fsdpconv.tensors.copies import mark_as_beside_shards
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import Tensors, Unreadable, spot_check
 from fsdpconv.text import plural, some
 from fsdpconv.transforms import hub_names
+
+
+def _versions(files: Iterable[SourceFile]) -> list[str]:
+    return sorted(repr(file.version) for file in files)
 
 
 class Source:
@@ -36,8 +41,9 @@ class Source:
         self.options, self.store, self.notes = options, store, notes
         located = locate([store.place(path) for path in source_list(sources)], notes, options.key, output)
         self.candidate, self.checkpoint = located.candidate, located.checkpoint
-        self.recipe: list[object] = []
-        """What decides the values besides the files and the options."""
+        # Of the checkpoint's files only: each machine has its own copy of the Hub cache, with its own timestamps.
+        self.recipe: list[object] = [_versions(store.files)]
+        """What decides the values, besides the options."""
 
     @cached_property
     def selection(self) -> Selection:
@@ -189,11 +195,13 @@ class Source:
         return order.by_release(entries, evidence, config, transformers.__version__, self.notes)
 
     @cached_property
+    def _base_weights(self) -> Candidate | None:
+        return self.base.weights() if self.base else None
+
+    @cached_property
     def base_tensors(self) -> Tensors:
         """The weights of --model; empty if it has none. Only headers are read here."""
-        if self.base is None:
-            return {}
-        found = self.base.weights()
+        found = self._base_weights
         if found is None:
             return {}
         checkpoint = found.read(found, Notes(quiet=True))
@@ -208,4 +216,7 @@ class Source:
                 f"--model {self.options.model} has no weights" if self.base else "name the base model with --model"
             )
             raise SourceError(f"{purpose} needs the base model's weights: {lacking}.")
+        assert self.base is not None and self._base_weights is not None
+        files = (place.open() for place in self._base_weights.files)
+        self.recipe.append(self.base.folder.name if self.base.on_hub else _versions(files))  # A Hub commit, or dates.
         return self.base_tensors

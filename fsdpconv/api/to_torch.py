@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import Any, Unpack
 
-from fsdpconv.api.convert import Conversion, WrittenFile, local_output
-from fsdpconv.api.options import ReadOptions, Sources, parse_options
+from fsdpconv.api.conversion import Conversion, WrittenFile, summarise
+from fsdpconv.api.options import ReadOptions, Sources, local_output, parse_options
 from fsdpconv.api.prepare import prepare, with_dtype
 from fsdpconv.api.source import Source
 from fsdpconv.containers.unpickler import kind_of
@@ -61,22 +61,8 @@ def to_torch(
                 if fsync:
                     disk.flush(path.parent)
     warn_of_overflow(tensors, notes)
-    return Conversion(
-        source=str(source.candidate),
-        format=source.checkpoint.format,
-        key=source.selection.key,
-        output=os.fspath(out),
-        complete=not dry_run,
-        dry_run=dry_run,
-        tensors=len(tensors),
-        parameters=sum(tensor.numel for tensor in tensors.values()),
-        bytes=size,
-        files=[WrittenFile(path.name, size if dry_run else path.stat().st_size, len(tensors))],
-        config_changes=[],
-        notes=notes.decisions,
-        warnings=notes.warnings,
-        seconds=round(time.monotonic() - started, 3),
-    )
+    files = [WrittenFile(path.name, size if dry_run else path.stat().st_size, len(tensors))]
+    return summarise(source, out, tensors, files, started, dry_run=dry_run)
 
 
 def _refuse_occupied(path: Path, label: PathLike, overwrite: bool, store: Store) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fsdpconv.api.convert import Conversion
+from fsdpconv.api.conversion import Conversion
 from fsdpconv.cli.output import say, say_json, say_notes, table
 from fsdpconv.text import plural, size, some
 

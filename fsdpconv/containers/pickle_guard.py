@@ -7,7 +7,7 @@ tuples recursively, so a deep one overflows the C stack and a much-shared one ne
 import re
 from functools import cache
 
-_SIMULATED_OPCODES = 100_000
+_SIMULATED_OPCODES = 40_000
 _MOST_HASHING = 1 << 27
 _SMALL_MEMO = 1 << 20
 

@@ -51,13 +51,13 @@ class Layout:
 
     @classmethod
     def from_json(cls, document: dict[str, Any], origin: str) -> Layout:
-        if "version" in document and document["version"] != FORMAT_VERSION:
+        if type(document.get("version")) is int and document["version"] > FORMAT_VERSION:
             raise UnsupportedError(
                 f"{origin} is a layout of version {document['version']!r}. Upgrade fsdpconv to read it."
             )
-        if "version" not in document or not isinstance(document.get("tensors"), list):
+        if document.get("version") != FORMAT_VERSION or not isinstance(document.get("tensors"), list):
             raise DamagedError(
-                f'{origin} is no layout, which has "version" and a list "tensors". `inspect --save-layout` writes one.'
+                f'{origin} is no layout, which has "version": 1 and a list "tensors". See `inspect --save-layout`.'
             )
         entries: dict[str, Entry] = {}
         for number, row in enumerate(document["tensors"], 1):

@@ -108,6 +108,8 @@ def by_release(entries: list[Entry], evidence: Evidence, config: Config, library
         raise _unsettled(
             config, "Gemma 2's post_attention_layernorm comes last of its norms in transformers 4.45 and 4.46"
         )
+    if kind == "phi" and not (stamp and stamp >= (4, 37, 0, 0)):
+        raise _unsettled(config, "Phi's q, k and v are one matrix before transformers 4.37")
     if kind in _ROBERTAS and stored(".position_ids"):
         return decided(_ROBERTA_OLD, "the saved position_ids buffer, which only transformers 4 has", certain=True)
     if kind == "gpt_neox" or not families.is_reordered(kind):

@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from fsdpconv import limits
 from fsdpconv.containers import unpickler
+from fsdpconv.containers.pickle_guard import Incomplete, vet
 from fsdpconv.containers.torch_tensors import dtype_named, naturals
 from fsdpconv.containers.unpickler import kind_of
 from fsdpconv.errors import DamagedError, Error, UnsupportedError, parsing, truncated
@@ -25,6 +27,7 @@ from fsdpconv.text import natural, size, some
 
 _RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
 _INCOMPLETE = "The save was incomplete or mixes two runs, and the absent values are lost."
+_LARGE_METADATA = 64 << 20
 _LARGEST_VALUE = 1 << 30
 
 _Storage = tuple[str, int, int, tuple[str, ...]]
@@ -79,6 +82,9 @@ def _load_metadata(file: File) -> dict[str, Any]:
     limits.enforce(file.size, limits.METADATA_BYTES, "metadata size", file)
     if file.read(max(0, file.size - 1), 1) != b".":
         raise truncated(file, "it does not end as a pickle does")
+    if file.size > _LARGE_METADATA:  # Do not read gigabytes on the strength of a last byte.
+        with suppress(Incomplete):
+            vet(file.read(0, 1 << 16))
     fields: dict[str, Any] = unpickler.load(file.read(0, file.size), file).fields
     limits.enforce(len(fields["state_dict_metadata"]), limits.TENSORS, "tensors", file)
     return fields

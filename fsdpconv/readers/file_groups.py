@@ -16,7 +16,7 @@ _RANK = re.compile(rf"(?:{_WORKER}|(?<![a-z])(?:r|[dtpem]p))[-_.]?([0-9]+)", re.
 _PART_OF = re.compile(r"([0-9]+)[-_]of[-_]([0-9]+)")
 _WORLD = re.compile(r"world_?size[-_]?([0-9]+)|rank[-_]?[0-9]+[-_]of[-_]([0-9]+)")
 _NOT_A_RANK = re.compile(r"(?:step|epoch|iter|iteration|checkpoint|ckpt|size|fp|bf|int|v)[-_=.]?$", re.IGNORECASE)
-_WORKER_FOLDER = re.compile(rf"(?:{_WORKER})[-_.]?([0-9]+)", re.IGNORECASE)
+_WORKER_FOLDER = re.compile(rf"(?:(?:global|local|[dtpem]p)[-_])?(?:{_WORKER})[-_.]?[0-9]+", re.IGNORECASE)
 INDEX_SUFFIX = ".index.json"
 
 
@@ -41,7 +41,7 @@ def names_a_rank(place: Place) -> bool:
 
 
 def is_worker_folder(name: str) -> bool:
-    return _WORKER_FOLDER.search(name) is not None
+    return _WORKER_FOLDER.fullmatch(name) is not None
 
 
 def is_part(name: str) -> bool:

@@ -40,10 +40,14 @@ def candidates_in(folder: Place, names: list[str]) -> list[Candidate]:
     return [candidate for find in FORMATS for candidate in find(folder, visible)]
 
 
+def _is_searched(folder_name: str) -> bool:
+    return not folder_name.startswith(".") and folder_name not in _SKIPPED_FOLDERS
+
+
 def holds_shards(folder: Place) -> bool:
     """Whether DCP or rank files lie in the folder or just below it. The steps in a run's folder do not count."""
     subfolders, names = folder.listing()
-    inner = [folder / name for name in subfolders if not _STEP.search(name) and not name.startswith(".")]
+    inner = [folder / name for name in subfolders if not _STEP.search(name) and _is_searched(name)]
     found = candidates_in(folder, names) + [c for child in inner for c in candidates_in(child, child.listing()[1])]
     return any(c.whole_folder or (c.sharded and (names_a_rank(c.files[0]) or not _is_state(c))) for c in found)
 
@@ -56,7 +60,7 @@ def _walk(folder: Place, trail: tuple[str, ...], seen: set[str]) -> Iterator[Can
     # Real folders before links, so that `latest` is not counted as a second checkpoint.
     children = [folder / name for name in sorted(subfolders, key=natural) if len(trail) < _DEEPEST]
     for child in sorted(children, key=lambda child: not child.identity().endswith(child.name)):
-        if not child.name.startswith(".") and child.name not in _SKIPPED_FOLDERS and child.identity() not in seen:
+        if _is_searched(child.name) and child.identity() not in seen:
             seen.add(child.identity())
             yield from _walk(child, (*trail, child.name), seen)
 
@@ -174,13 +178,9 @@ def _without_copies(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
         return rivals
     others = [candidate for candidate in rivals if candidate is not best[0]]
     for other in others:
-        adapter_beside_model = not sharded and other.pattern.startswith("adapter") != best[0].pattern.startswith(
-            "adapter"
-        )
-        elsewhere = _steps(other) != _steps(best[0]) or (
-            not sharded and other.trail not in (best[0].trail, ("original",))
-        )
-        if elsewhere or adapter_beside_model or not _CONSOLIDATED.fullmatch(other.pattern):
+        same_step = _steps(other) == _steps(best[0]) and _CONSOLIDATED.fullmatch(other.pattern)
+        same_kind = other.pattern.startswith("adapter") == best[0].pattern.startswith("adapter")
+        if not (same_step and (sharded or (same_kind and other.trail in (best[0].trail, ("original",))))):
             return rivals
     kind = "sharded checkpoint" if sharded else "safetensors weights"
     notes.tell(f"Took the {kind} in {best[0]}, and not the copy in {some(other.place for other in others)}.")
@@ -192,11 +192,8 @@ def locate(sources: Sequence[Place], notes: Notes, key: str | None = None, outpu
     found = _gather(sources)
     if output is not None:
         results = [c for c in found if c.read is safetensors.read and c.folders[0].identity() == output.identity()]
-        found = (
-            [c for c in found if c not in results]
-            if any(c not in results and not _is_state(c) for c in found)
-            else found
-        )
+        others = [candidate for candidate in found if candidate not in results]
+        found = found if all(map(_is_state, others)) else others
     wants_optimizer = key is not None and OPTIMIZER.search(key.partition(".")[0]) is not None
     optimizers = [
         c for c in found if wants_optimizer and _is_state(c) and OPTIMIZER.search(re.sub(r"\W", "_", _label(c)))

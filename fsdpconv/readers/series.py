@@ -10,24 +10,20 @@ from fsdpconv.readers.file_groups import is_part, names_a_rank, require_promised
 from fsdpconv.readers.merging import RankFile, load_each, merge
 from fsdpconv.storage.base import Place
 
-_SLICED = re.compile(r"flat_param|_fsdp_shard|shard_metadata|param_metadata|^meta$")
+_SLICED = re.compile(r"flat_param|_fsdp_shard|shard_metadata")
 
 
 def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankFile], notes: Notes) -> Checkpoint:
     load = cache(load)
-    if len(candidate.named) > 1:
-        candidate.files = candidate.named
-    elif candidate.named and not candidate.index and _stands_alone(load(candidate.named[0])):
-        if len(candidate.files) > 1 and names_a_rank(candidate.named[0]):
-            notes.warn(
-                f"Read {candidate.named[0]} alone, as asked. If it holds one rank's shards or one pipeline stage, "
-                "the result is not the whole model."
-            )
-        candidate.files = candidate.named
+    named = candidate.named
+    if len(named) > 1 or (named and not candidate.index and _stands_alone(load(named[0]))):
+        candidate.files = named
     places, promised, problems = resolve_series(candidate)
     files, unopened = load_each(places, load)
     if any(file.sharded for file in files):
         format = "torch-ranks"
+    elif len(places) == 1 and names_a_rank(places[0]) and _stands_alone(files[0]):
+        notes.warn(f"{places[0]} is one rank's file. If it holds only shards or a pipeline stage, so does the result.")
     checkpoint = merge(format, files, problems + unopened, notes)
     require_promised(checkpoint, promised, candidate.index)
     return checkpoint
@@ -36,5 +32,7 @@ def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankF
 def _stands_alone(file: RankFile) -> bool:
     """Whether nothing in the file or its name says that it needs its neighbours."""
     sliced = any(_SLICED.search(dotted(path)) for path in (*file.tensors, *file.values))
+    if ("meta",) in file.values and isinstance(meta := file.values["meta",].load(), dict):
+        sliced |= "param_metadata" in meta
     shared = any(membership.world > 1 for membership in file.memberships())
     return not (is_part(file.place.name) or shared or sliced)

@@ -22,7 +22,9 @@ _BOOKKEEPING = re.compile(
     r"callbacks|loops|metrics|args|hyper_parameters|param_groups)([_0-9]|$)",
     re.I,
 )
-_COUNTER = re.compile(r"(global_|train_)?(step|epoch|iter|iteration)s?|(best_|train_|val_)*(loss|acc|accuracy)", re.I)
+_COUNTER = re.compile(
+    r"(global_|train_)?(step|epoch|iter|iteration)s?|(best_|train_|val_)*(loss|acc|accuracy)|\w*rng(_states?)?", re.I
+)
 _FLATTENED_STATE = re.compile(r"(chained_[0-9]+\.)?optim(izer)?\.(state|param_groups|distributed)\b|rng_state/")
 _PARAMETER = re.compile(r"(weight|bias|flat_param)$")
 _MOMENT = re.compile(r"(^|\.)(exp_avg|exp_avg_sq|momentum_buffer|square_avg)$")
@@ -52,7 +54,7 @@ def _is_training_state(path: KeyPath) -> bool:
     if parents:
         # An optimizer's own state dict is {"state": {parameter: {...}}}, or {"state": {"parameter.exp_avg": ...}}.
         return (leaf == "step" and "state" in parents[:-1]) or (_MOMENT.search(leaf) is not None and "state" in parents)
-    return bool(_FLATTENED_STATE.match(leaf) or _COUNTER.fullmatch(leaf) or re.fullmatch(r"\w*rng(_states?)?", leaf))
+    return _FLATTENED_STATE.match(leaf) is not None
 
 
 def _looks_like_weight(path: KeyPath, tensor: LazyTensor) -> bool:
@@ -110,6 +112,12 @@ def select_weights(checkpoint: Checkpoint, where: object, notes: Notes) -> Selec
             f"Took the weights under '{dotted(root) or '.'}', and left out {some(others)}. --key chooses others."
         )
     tensors = {path[len(root) :]: checkpoint.tensors[path] for path in groups[root]}
+    # In a file of weights alone, a tensor named `step` is one of the model's buffers.
+    if not root and (checkpoint.values or len(tensors) < len(checkpoint.tensors)):
+        counters = [path for path in tensors if _COUNTER.fullmatch(dotted(path))]
+        tensors = {path: tensor for path, tensor in tensors.items() if path not in counters} or tensors
+        if counters:
+            notes.tell(f"Left out {some(map(dotted, counters))} as training state. --key . keeps the whole top level.")
     values = {path[-1:]: value for path, value in checkpoint.values.items() if path and path[:-1] == root}
     return Selection(dotted(root), tensors, values, checkpoint.module_order.get(root, []), False)
 

@@ -43,7 +43,7 @@ class Cast(LazyTensor):
                     safe = (
                         -_LARGEST[self.dtype] <= float(numbers.min()) and float(numbers.max()) <= _LARGEST[self.dtype]
                     )
-                numeric.encode(numbers, self.dtype, target, finite=safe)
+                numeric.encode(numbers, self.dtype, target, in_range=safe)
                 if not safe and (np.isinf(numeric.decode(target, self.dtype)) & np.isfinite(numbers)).any():
                     self.overflowed = True
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fsdpconv.tensors.dtypes import BF16, F64, DType
+from fsdpconv.tensors.dtypes import BF16, F16, F64, DType
 from fsdpconv.tensors.lazy import LazyTensor
 
 Array = NDArray[Any]
@@ -19,6 +19,7 @@ _FLOAT8 = {
     "float8_e5m2fnuz": (5, 16, [0x80]),
 }
 _BF16_NAN = 0x7FC0
+_LEAST_NORMAL_HALF = 0x38800000  # 2**-14 as float32.
 
 
 @cache
@@ -52,11 +53,38 @@ def values(tensor: LazyTensor, start: int = 0, count: int | None = None) -> Arra
     return decode(tensor.read(start, count), tensor.dtype)
 
 
-def encode(numbers: Array, dtype: DType, out: memoryview, *, finite: bool = False) -> None:
-    """Round as torch does: to nearest even, and from float64 by way of float32. `finite` promises no NaN."""
+def _half_bits(numbers: Array) -> Array:
+    """float32 as float16, several times faster than numpy's own cast, which works an element at a time.
+
+    Adding a power of two that is 2**13 times a value's own leaves the value's 11 leading bits, rounded by the
+    processor, at the bottom of the sum.
+    """
+    bits = numbers.view("<u4")
+    power = np.maximum(bits & 0x7F800000, _LEAST_NORMAL_HALF)
+    power += 13 << 23
+    total = np.abs(numbers)
+    total += power.view("<f4")
+    result: Array = total.view("<u4")  # Only its lower 16 bits matter from here on.
+    power -= _LEAST_NORMAL_HALF + (13 << 23)
+    power >>= 13
+    result += power
+    np.right_shift(bits, 16, out=power)
+    power &= 0x8000
+    result |= power
+    return result
+
+
+def encode(numbers: Array, dtype: DType, out: memoryview, *, in_range: bool = False) -> None:
+    """Round as torch does: to nearest even, and from float64 by way of float32.
+
+    `in_range` promises that there is no NaN, and no value beyond the largest of `dtype`.
+    """
     with np.errstate(all="ignore"):
         if dtype.castable and dtype is not F64:
             numbers = numbers.astype("<f4", copy=False)
+        if dtype is F16 and in_range:
+            np.frombuffer(out, "<u2")[:] = _half_bits(numbers)
+            return
         if dtype is not BF16:
             np.frombuffer(out, dtype.numpy)[:] = numbers
             return
@@ -68,5 +96,5 @@ def encode(numbers: Array, dtype: DType, out: memoryview, *, finite: bool = Fals
         rounded += 0x7FFF
         # Read two bytes further on, each word has its upper half below, which saves a pass of shifting.
         target[:] = np.ndarray(len(bits), "<u4", scratch, 2)
-        if not finite:
+        if not in_range:
             target[np.isnan(numbers)] = _BF16_NAN

@@ -40,7 +40,9 @@ class Destination:
 
     def entries(self) -> list[str]:
         names = os.listdir(self.path) if self.path.is_dir() else []
-        return sorted(name for name in names if name not in (STAGING, ".DS_Store") and not name.startswith("._"))
+        return sorted(
+            name for name in names if name not in (STAGING, ".DS_Store", "lost+found") and not name.startswith("._")
+        )
 
     def refuse_checkpoint(self) -> None:
         if self.path.exists() and not self.path.is_dir():

@@ -8,7 +8,7 @@ from pathlib import Path
 from fsdpconv.errors import OutputError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Workers
-from fsdpconv.storage.store import Store
+from fsdpconv.tensors.computed import Cast
 from fsdpconv.text import plural
 from fsdpconv.writers import disk
 from fsdpconv.writers.destination import Destination
@@ -17,9 +17,9 @@ from fsdpconv.writers.shards import holds_shard, write_shard
 from fsdpconv.writers.staging import Staging, uninterrupted
 
 
-def fingerprint(plan: Plan, store: Store, recipe: Sequence[object]) -> str:
-    """Equal for two runs that would write the same bytes. `recipe` is whatever else decides the values."""
-    digest = hashlib.sha256(repr((sorted(repr(file.version) for file in store.files), recipe)).encode())
+def fingerprint(plan: Plan, recipe: Sequence[object]) -> str:
+    """Equal for two runs that would write the same bytes. `recipe` is whatever decides the values."""
+    digest = hashlib.sha256(repr(recipe).encode())
     for name, data in (*((shard.name, shard.header) for shard in plan.shards), *plan.small_files.items()):
         digest.update(repr((name, len(data))).encode() + data)
     return digest.hexdigest()[:24]
@@ -89,7 +89,7 @@ class FolderWriter:
                 return None
             if self.resume and staging.discarded:
                 self.notes.warn("The source or the options changed since the interrupted run, so it starts again.")
-            if not staging.is_done(self.part) or not staging.trusted:
+            if self.parts == 1 or not staging.is_done(self.part):
                 self._write_share(staging)
             self.destination.store.require_unchanged()
             if not staging.mark_done(self.part):
@@ -116,6 +116,8 @@ class FolderWriter:
         for shard, temporary in zip(todo, temporaries, strict=True):
             try:
                 self._write(shard, temporary)
+                if any(isinstance(tensor, Cast) and tensor.overflowed for tensor in shard.tensors.values()):
+                    staging.overflow_mark(shard.name).touch()
                 staging.accept(temporary, shard.name)
             finally:
                 temporary.unlink(missing_ok=True)
@@ -133,7 +135,10 @@ class FolderWriter:
             self.check_source(shard)
         if self.fsync:
             disk.flush(path)
-        return (staging.trusted and not self.check_source) or holds_shard(shard, path, Workers(self.workers.threads))
+        # Comparing casts the values again, which is how this run learns of an overflow to report.
+        if staging.trusted and not self.check_source and not staging.overflow_mark(shard.name).exists():
+            return True
+        return holds_shard(shard, path, Workers(self.workers.threads))
 
     def _write(self, shard: Shard, path: Path) -> None:
         if self.check_source:

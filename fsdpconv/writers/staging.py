@@ -4,6 +4,7 @@ lock                        exclusive for a lone run, shared among workers
 <fingerprint>-of-<parts>/   one conversion; another source or other options get another folder
     state.json              format version, and the boot in which the shards were written
     files/                  finished files, each of which arrives by rename
+    overflow-<shard>        a cast overflowed in that shard
     done-<part>             a worker has finished its share
     clearing/, installing/  what `files` is called while it moves into an OUT that already exists
 """
@@ -142,6 +143,9 @@ class Staging:
         if "/" in name:
             (self.files / name).parent.mkdir(exist_ok=True)
         os.replace(temporary, self.files / name)
+
+    def overflow_mark(self, name: str) -> Path:
+        return self.work / f"overflow-{name}"
 
     def is_done(self, part: int) -> bool:
         return (self.work / f"done-{part}").exists() or not self.files.exists()

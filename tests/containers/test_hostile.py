@@ -105,7 +105,14 @@ def save_huge_dcp():
     os.rename("ckpt", "w.pt")
 
 
+def save_sparse_metadata():
+    with open(".metadata", "wb") as file:
+        file.seek(2**32)
+        file.write(b".")
+
+
 BOMBS = {
+    "metadata size": save_sparse_metadata,
     "memo index": lambda: save_pickle(b"Nr\xff\xff\xff\x7f"),
     "memo index, late": lambda: save_pickle(b"N0" * 200_000 + b"Nr\xff\xff\xff\x7f"),
     "byte array": lambda: save_pickle(b"\x96" + (2**36).to_bytes(8, "little")),

@@ -138,3 +138,13 @@ def test_key_chooses_between_models():
 def test_a_child_named_module_keeps_its_name():
     torch.save(weights := {"module.weight": torch.rand(2, 2), "head.weight": torch.rand(2, 2)}, "w.pt")
     assert_same(fsdpconv.load_state_dict("w.pt"), weights)
+
+
+def test_a_buffer_named_step_stays_in_a_file_of_weights_alone():
+    torch.save(weights := WEIGHTS | {"step": torch.tensor(3)}, "w.pt")
+    assert_same(fsdpconv.load_state_dict("w.pt"), weights)
+
+
+def test_a_lone_plain_rank_file_is_warned_of():
+    torch.save(WEIGHTS, "model_rank_0.pt")
+    assert "one rank's file" in fsdpconv.convert(".", "out").warnings[0]

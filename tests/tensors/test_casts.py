@@ -25,8 +25,10 @@ def awkward_values(dtype):
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_casts_equal_torchs(stored, target):
     values = awkward_values(stored)
-    torch.save({"w": values}, "w.pt")
+    tame = values[values.double().abs() <= 65504]  # Blocks without extremes take a faster path.
+    torch.save({"w": values, "tame": tame}, "w.pt")
     fsdpconv.convert("w.pt", "out", dtype=target)
+    assert raw(read_folder("out")["tame"]) == raw(tame.to(target))
     found, is_nan = read_folder("out")["w"], values.isnan()
     assert torch.equal(found.isnan(), is_nan)
     assert raw(found[~is_nan]) == raw(values.to(target)[~is_nan])

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import fsdpconv
 from tests.support.common import TORCHRUN, fork, read_json, snapshot
@@ -108,3 +109,24 @@ def test_a_worker_with_other_options_is_refused(whole):
         fsdpconv.convert("ckpt", "out", part="1/2", dtype="bf16", **OPTIONS)
     fsdpconv.convert("ckpt", "out", part="1/2", **OPTIONS)
     assert snapshot("out") == whole
+
+
+def test_workers_may_each_have_their_own_copy_of_the_base_model(whole):
+    fsdpconv.convert("ckpt", "out", part="0/2", **OPTIONS)
+    shutil.copytree("model", "cache-of-another-node", copy_function=shutil.copy)
+    fsdpconv.convert("ckpt", "out", part="1/2", **OPTIONS | {"model": "cache-of-another-node"})
+    assert snapshot("out") == whole
+
+
+def test_an_overflow_in_a_kept_shard_is_still_reported():
+    torch.save({"a": torch.full((99,), 1e6), "b": torch.ones(99), "c": torch.ones(99)}, "w.pt")
+
+    def interrupt(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    options = {"dtype": "fp16", "max_shard_size": 200, "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        fsdpconv.convert("w.pt", "out", progress=interrupt, **options)
+    result = fsdpconv.convert("w.pt", "out", **options)
+    assert "Kept 2" in result.notes[0] and "overflow" in result.warnings[-1]
