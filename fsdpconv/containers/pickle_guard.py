@@ -54,7 +54,7 @@ def _harmless_run() -> re.Pattern[bytes]:
 
     branches = [having(width) + b"." * width for width in (1, 2, 4, 8)]
     branches += [b"\x8c" + counted(b""), b"r..[\\x00-\\x0f]\\x00", b"X" + counted(b"\\x00{3}")]
-    return re.compile(b"(?:%s*+(?:%s))*+" % (having(0), b"|".join(branches)), re.DOTALL)
+    return re.compile(b"(?:%s*+(?:%s))*+%s*+" % (having(0), b"|".join(branches), having(0)), re.DOTALL)
 
 
 def _argument(data: bytes, opcode: int, start: int) -> tuple[int, int]:

@@ -22,10 +22,10 @@ def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankF
     files, unopened = load_each(places, load)
     if any(file.sharded for file in files):
         format = "torch-ranks"
-    elif len(places) == 1 and names_a_rank(places[0]) and _stands_alone(files[0]):
-        notes.warn(f"{places[0]} is one rank's file. If it holds only shards or a pipeline stage, so does the result.")
     checkpoint = merge(format, files, problems + unopened, notes)
     require_promised(checkpoint, promised, candidate.index)
+    if len(places) == 1 and names_a_rank(places[0]) and _stands_alone(files[0]):
+        notes.warn(f"{places[0]} is one rank's file. If it holds only shards or a pipeline stage, so does the result.")
     return checkpoint
 
 
