@@ -87,7 +87,6 @@ def assert_finished(models):
 @pytest.mark.parametrize("old", [False, True])
 @pytest.mark.parametrize("recovery", [["--overwrite"], ["--overwrite", "--resume"]])
 def test_sigkill_at_every_moment(old, recovery, models):
-    """A run makes some 60 changes to the disk, so the four cases kill it over 200 times."""
     for moment in range(1, 200):
         reset(old)
         if signalled_at(moment, signal.SIGKILL, [*NEW, "--overwrite"]) == 0:
