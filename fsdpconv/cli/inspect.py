@@ -36,7 +36,8 @@ def _render(report: Inspection, every_tensor: bool) -> None:
     table([("key", "tensors", "size", "other values"), *subtrees[:_MOST_ROWS]], right=[1, 2, 3])
     if report.tensors:
         say()
-        dtypes = ", ".join(f"{name} {count / max(report.parameters, 1):.0%}" for name, count in report.dtypes.items())
+        total = sum(report.dtypes.values()) or 1
+        dtypes = ", ".join(f"{name} {count / total:.0%}" for name, count in report.dtypes.items())
         place = f"under '{report.key}'" if report.key else "at the top level"
         units = f" in {plural(len(report.units), 'FSDP unit')}" if report.units else ""
         say(f"Weights {place}: {plural(report.parameters, 'parameter')}{units}, {size(report.bytes)} ({dtypes})")

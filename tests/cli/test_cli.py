@@ -156,3 +156,7 @@ def test_version_help_and_completion(cli):
         assert "Example" in cli(*words, "--help").out
     request = {"_FSDPCONV_COMPLETE": "complete_bash", "COMP_WORDS": "fsdpconv to-safetensors --max", "COMP_CWORD": "2"}
     assert subprocess.check_output(COMMAND, env=os.environ | request, text=True).split() == ["--max-shard-size"]
+
+
+def test_dtype_shares_count_the_buffers_beside_flat_parameters(cli):
+    assert "(float32 100%, int64 0%)" in cli("inspect", CASES / "bad-111-no-layout/ckpt").out
