@@ -52,8 +52,7 @@ class FolderWriter:
         with disk.writing(self.destination.label):
             for _ in range(3):
                 if self._continues and self._is_already_there():
-                    self.notes.tell(f"{self.destination.label} already holds exactly this result.")
-                    Staging(self.destination, self.fingerprint, self.parts).discard_if_idle()
+                    self._adopt()
                     return True
                 if (complete := self._attempt()) is not None:
                     return complete
@@ -70,6 +69,17 @@ class FolderWriter:
             and all(holds_shard(shard, out / shard.name, quiet) for shard in self.plan.shards)
             and {path.name for path in self.destination.doomed(self.plan)} <= set(self.plan.names)
         )
+
+    def _adopt(self) -> None:
+        """Accept an OUT that already holds the result, with the checks and flushes that were asked for."""
+        out = self.destination.path
+        for shard in self.plan.shards:
+            if self.check_source:
+                self.check_source(shard)
+        for path in (*(out / name for name in self.plan.names), out, out.parent) if self.fsync else ():
+            disk.flush(path)
+        self.notes.tell(f"{self.destination.label} already holds exactly this result.")
+        Staging(self.destination, self.fingerprint, self.parts).discard_if_idle()
 
     def _attempt(self) -> bool | None:
         """None if another process committed or tidied up meanwhile, so that the situation must be looked at again."""

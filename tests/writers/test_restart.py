@@ -130,3 +130,12 @@ def test_an_overflow_in_a_kept_shard_is_still_reported():
         fsdpconv.convert("w.pt", "out", progress=interrupt, **options)
     result = fsdpconv.convert("w.pt", "out", **options)
     assert "Kept 2" in result.notes[0] and "overflow" in result.warnings[-1]
+
+
+def test_verify_checks_the_source_even_if_out_is_already_complete():
+    torch.save({"w": (weight := torch.rand(8, 8))}, "w.pt")
+    Path("w.pt").write_bytes(Path("w.pt").read_bytes().replace(weight.numpy().tobytes(), bytes(weight.nbytes)))
+    fsdpconv.convert("w.pt", "out")
+    assert fsdpconv.convert("w.pt", "out", resume=True, fsync=True).complete
+    with pytest.raises(fsdpconv.DamagedError, match="CRC"):
+        fsdpconv.convert("w.pt", "out", resume=True, verify=True)
