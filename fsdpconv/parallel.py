@@ -13,7 +13,7 @@ Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all, from any thread."""
 
 
-class Workers:
+class ThreadPool:
     def __init__(self, threads: int | None, progress: Progress | None = None, *, remote: bool = False) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Remote reads wait on the network, not on a core.

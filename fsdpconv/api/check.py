@@ -13,14 +13,14 @@ from fsdpconv.checks.structure import check_structure
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
 from fsdpconv.model import families, shapes
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import Progress, Workers
-from fsdpconv.storage.store import Store
+from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, spot_check
-from fsdpconv.tensors.stored import announce
+from fsdpconv.tensors.stored import plan_reads
 from fsdpconv.text import plural
 from fsdpconv.transforms import base_weights, casting, hub_names
 from fsdpconv.transforms.edits import Edits
-from fsdpconv.transforms.lora import parts
+from fsdpconv.transforms.lora.split import has_adapters, split_peft
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ def check(
     """Read every stored value and report damage, as `fsdpconv check` does. Raises if nothing can be read at all."""
     options, notes = parse_options(reading), Notes()
     check_threads(threads)
-    with Store() as store:
-        source = Source(src, options, store, notes)
-        job = _Check(source, Workers(threads, progress, remote=store.has_remote))
+    with OpenFiles() as open_files:
+        source = Source(src, options, open_files, notes)
+        job = _Check(source, ThreadPool(threads, progress, remote=open_files.has_remote))
         findings = list(dict.fromkeys(job.findings()))
-        store.require_unchanged()
+        open_files.require_unchanged()
     return CheckReport(
         source=str(source.candidate),
         format=source.checkpoint.format,
@@ -62,8 +62,8 @@ def check(
 
 
 class _Check:
-    def __init__(self, source: Source, workers: Workers) -> None:
-        self._source, self._workers = source, workers
+    def __init__(self, source: Source, pool: ThreadPool) -> None:
+        self._source, self._pool = source, pool
         self.tensors: Tensors = {}
         self.not_checked: list[str] = []
         self._order: list[str] = []
@@ -84,20 +84,20 @@ class _Check:
             yield from (
                 Finding("note", "incomplete", None, str(fault)) for fault in source.checkpoint.partial_damage[:1]
             )
-        announce(self.tensors.values())
+        plan_reads(self.tensors.values())
         if is_named and not source.selection.is_training_state:
             yield from self._structure(stored, partial=edits.selects)
         packed = casting.quantized(self.tensors)
         floats = {
             name: tensor for name, tensor in self.tensors.items() if values.is_float(tensor) and name not in packed
         }
-        self._workers.expect(sum(tensor.nbytes for tensor in floats.values()))
-        crcs = integrity.check_crcs(self.tensors, self._workers)
+        self._pool.expect(sum(tensor.nbytes for tensor in floats.values()))
+        crcs = integrity.check_crcs(self.tensors, self._pool)
         yield from crcs.findings
         if crcs.without_crc:
             self.not_checked.append(f"CRCs of {plural(crcs.without_crc, 'storage')}, which have none")
         yield from integrity.check_copies(self.tensors, source.checkpoint)
-        for found in self._workers.map(lambda item: list(values.check_values(*item, self._workers)), floats.items()):
+        for found in self._pool.map(lambda item: list(values.check_values(*item, self._pool)), floats.items()):
             yield from found
         for name, unit in source.units.items():
             if _is_readable(unit.flat):
@@ -135,8 +135,8 @@ class _Check:
         try:
             shapes.refuse_fragments(self.tensors)
             stored = Edits((), (), source.options.rename).apply(stored, last=True)
-            if parts.has_adapters(stored):
-                split = parts.split(stored)
+            if has_adapters(stored):
+                split = split_peft(stored)
                 if not split.holds_base:
                     self.not_checked.append("names and shapes, since an adapter is not a whole model")
                     return

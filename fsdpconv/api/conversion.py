@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from fsdpconv.api.source import Source
-from fsdpconv.storage.store import PathLike
+from fsdpconv.storage.open_files import PathLike
 from fsdpconv.tensors.lazy import Tensors
 
 

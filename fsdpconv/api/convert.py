@@ -15,8 +15,8 @@ from fsdpconv.checks.integrity import check_crcs
 from fsdpconv.errors import AmbiguousError, DamagedError, OutputError, UsageError
 from fsdpconv.model import side_files
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import Progress, Workers
-from fsdpconv.storage.store import PathLike, Store
+from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import parse_size, plural, some
 from fsdpconv.transforms import casting, ties
@@ -57,13 +57,13 @@ def convert(
     started, options, notes = time.monotonic(), parse_options(reading), Notes()
     shard_size, (worker, workers) = _shard_size(max_shard_size), _worker(part, distributed)
     check_threads(threads)
-    with Store() as store:
-        destination = Destination(local_output(out), os.fspath(out), overwrite, store)
+    with OpenFiles() as open_files:
+        destination = Destination(local_output(out), os.fspath(out), overwrite, open_files)
         with disk.writing(out):
             destination.refuse_checkpoint()
             if not resume and workers == 1:
                 destination.refuse_occupied()
-        source = Source(src, options, store, notes, store.place(destination.path))
+        source = Source(src, options, open_files, notes, open_files.place(destination.path))
         prepared = prepare(source)
         tensors = _finished_tensors(prepared, source)
         plan = _plan_weights(tensors, prepared, source, shard_size)
@@ -76,7 +76,7 @@ def convert(
                 destination.admit(plan)
                 disk.require_space(destination.path, sum(shard.size for shard in plan.shards))
         else:
-            pool = Workers(threads, progress, remote=source.candidate.place.remote)
+            pool = ThreadPool(threads, progress, remote=source.candidate.place.remote)
             # Paths may be spelled differently on each machine; what they lead to is in the fingerprint already.
             recipe = [astuple(replace(options, model=None, layout=None, lora_config=None, dtype=None)), source.recipe]
             checker = _crc_checker(pool, notes) if verify else None
@@ -178,7 +178,7 @@ def _keep_source_whole(plan: Plan, prepared: Prepared, source: Source, destinati
     source.notes.tell("OUT is the source's own folder, so only weight files are added.")
 
 
-def _crc_checker(workers: Workers, notes: Notes) -> Callable[[Shard], None]:
+def _crc_checker(workers: ThreadPool, notes: Notes) -> Callable[[Shard], None]:
     seen: set[tuple[object, ...]] = set()
 
     def check(shard: Shard) -> None:

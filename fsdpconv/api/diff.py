@@ -10,12 +10,12 @@ from fsdpconv.checks.comparison import TensorDiff, compare
 from fsdpconv.errors import UsageError
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import Progress, Workers
-from fsdpconv.storage.store import PathLike, Store
+from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
 from fsdpconv.transforms import ties
-from fsdpconv.transforms.lora.parts import has_adapters
+from fsdpconv.transforms.lora.split import has_adapters
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,18 @@ def diff(
     check_threads(threads)
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("--atol and --rtol cannot be negative.")
-    with Store() as store:
+    with OpenFiles() as open_files:
         sources = [
-            Source(path, replace(options, key=key or options.key), store, notes)
+            Source(path, replace(options, key=key or options.key), open_files, notes)
             for path, key in ((a, key_a), (b, key_b))
         ]
         first, second = _tensors(*sources), _tensors(*sources[::-1])
         first, second = _with_tied_head(first, sources[0], second), _with_tied_head(second, sources[1], first)
         shared = sorted(first.keys() & second.keys(), key=natural)
-        workers = Workers(threads, progress, remote=store.has_remote)
-        workers.expect(sum(first[name].nbytes for name in shared))
-        tensors = workers.map(lambda name: compare(name, first[name], second[name], atol, rtol, workers), shared)
-        store.require_unchanged()
+        pool = ThreadPool(threads, progress, remote=open_files.has_remote)
+        pool.expect(sum(first[name].nbytes for name in shared))
+        tensors = pool.map(lambda name: compare(name, first[name], second[name], atol, rtol, pool), shared)
+        open_files.require_unchanged()
     only_a, only_b = (
         sorted(one.keys() - other.keys(), key=natural) for one, other in ((first, second), (second, first))
     )

@@ -13,12 +13,12 @@ from fsdpconv.api.prepare import prepare, with_dtype
 from fsdpconv.api.source import Source
 from fsdpconv.checks.integrity import UnrelatedCopiesError
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError
-from fsdpconv.flat.layout import Layout
+from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.flat.units import is_flat
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import KeyPath, dotted
 from fsdpconv.readers.subtrees import weight_groups
-from fsdpconv.storage.store import PathLike, Store
+from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.assembled import Assembled
 from fsdpconv.tensors.copies import Copies, copies_of
 from fsdpconv.tensors.lazy import WHOLE, Tensors, Unreadable, reachable, spot_check
@@ -84,8 +84,8 @@ class Inspection:
 def inspect(src: Sources, *, save_layout: PathLike | None = None, **reading: Unpack[ReadOptions]) -> Inspection:
     """Describe a checkpoint without reading its weights. Damage is in the result, unless nothing opens at all."""
     options, notes = parse_options(reading), Notes()
-    with Store() as store:
-        source = Source(src, options, store, notes)
+    with OpenFiles() as open_files:
+        source = Source(src, options, open_files, notes)
         checkpoint = source.checkpoint
         report = Inspection(
             str(source.candidate), checkpoint.format, checkpoint.files, checkpoint.ranks, _subtrees(source)
@@ -193,7 +193,7 @@ def _not_checked(source: Source, report: Inspection) -> list[str]:
     parts = list(reachable(source.checkpoint.tensors.values()))
     if any(isinstance(part, Copies) for part in parts):
         items.append("replicas, beyond their stored CRCs")
-    if source.store.has_remote or any(part.block_hint() == WHOLE for part in parts):
+    if source.open_files.has_remote or any(part.block_hint() == WHOLE for part in parts):
         items.append("the headers of remote or compressed chunks")
     if sum(subtree.tensors > 0 for subtree in report.subtrees) > 1:
         items.append("chunk headers outside the weights")
@@ -205,7 +205,7 @@ def _not_checked(source: Source, report: Inspection) -> list[str]:
 def _save_layout(source: Source, target: PathLike) -> None:
     layout = source.layout
     try:
-        layout = Layout(source.ordered_entries(), layout.origin) if source.units else layout
+        layout = FlatLayout(source.ordered_entries(), layout.origin) if source.units else layout
     except AmbiguousError:
         source.notes.warn(
             f"{target} has the order of the installed transformers. Make sure that it is the trained one."

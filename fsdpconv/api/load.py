@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Unpack
 from fsdpconv.api.options import ReadOptions, Sources, parse_options
 from fsdpconv.api.prepare import prepare, with_dtype
 from fsdpconv.api.source import Source
-from fsdpconv.checks.integrity import settle_copies
+from fsdpconv.checks.integrity import require_agreeing_copies
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import Workers
-from fsdpconv.storage.store import Store
+from fsdpconv.parallel import ThreadPool
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import LazyTensor
 from fsdpconv.transforms.casting import warn_of_overflow
 
@@ -54,10 +54,10 @@ class TensorHandle:
     def to_torch(self) -> torch.Tensor:
         """Read this tensor, and no other, into a new contiguous CPU tensor."""
         named, source = {self._name: self._tensor}, self._source
-        settle_copies(named, source.checkpoint, source.notes, read=True)
+        require_agreeing_copies(named, source.checkpoint, source.notes, read=True)
         tensor = _to_torch(self._name, self._tensor)
-        if not source.store.has_remote:  # There it would cost a request for each tensor.
-            source.store.require_unchanged()
+        if not source.open_files.has_remote:  # There it would cost a request for each tensor.
+            source.open_files.require_unchanged()
         warn_of_overflow(named, source.notes)
         return tensor
 
@@ -68,8 +68,8 @@ class TensorHandle:
 class OpenCheckpoint(Mapping[str, TensorHandle]):
     """A read-only mapping from names to lazy tensors. Close it, or use it in a `with` block."""
 
-    def __init__(self, handles: dict[str, TensorHandle], store: Store) -> None:
-        self._handles, self._store = handles, store
+    def __init__(self, handles: dict[str, TensorHandle], open_files: OpenFiles) -> None:
+        self._handles, self._open_files = handles, open_files
 
     def __getitem__(self, name: str) -> TensorHandle:
         return self._handles[name]
@@ -81,7 +81,7 @@ class OpenCheckpoint(Mapping[str, TensorHandle]):
         return len(self._handles)
 
     def close(self) -> None:
-        self._store.close()
+        self._open_files.close()
 
     def __enter__(self) -> OpenCheckpoint:
         return self
@@ -92,25 +92,25 @@ class OpenCheckpoint(Mapping[str, TensorHandle]):
 
 def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpoint:
     """Open a checkpoint of any format as a lazy mapping. Only metadata is read; a tied head is kept."""
-    options, store = parse_options(reading), Store()
+    options, open_files = parse_options(reading), OpenFiles()
     try:
-        source = Source(src, options, store, Notes())
+        source = Source(src, options, open_files, Notes())
         tensors = with_dtype(prepare(source, read_replicas=False).tensors, source)
     except BaseException:
-        store.close()
+        open_files.close()
         raise
-    return OpenCheckpoint({name: TensorHandle(name, tensor, source) for name, tensor in tensors.items()}, store)
+    return OpenCheckpoint({name: TensorHandle(name, tensor, source) for name, tensor in tensors.items()}, open_files)
 
 
 def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, torch.Tensor]:
     """Read a checkpoint of any format into plain CPU tensors, by dotted name. A tied head is kept."""
     options = parse_options(reading)
-    with Store() as store:
-        source = Source(src, options, store, Notes())
+    with OpenFiles() as open_files:
+        source = Source(src, options, open_files, Notes())
         tensors = with_dtype(prepare(source).tensors, source)
         import torch  # noqa: F401 - once here, and not in several threads at a time
 
-        loaded = Workers(None, remote=store.has_remote).map(lambda item: _to_torch(*item), tensors.items())
-        store.require_unchanged()
+        loaded = ThreadPool(None, remote=open_files.has_remote).map(lambda item: _to_torch(*item), tensors.items())
+        open_files.require_unchanged()
     warn_of_overflow(tensors, source.notes)
     return dict(zip(tensors, loaded, strict=True))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
-from fsdpconv.storage.store import PathLike, is_url
+from fsdpconv.storage.open_files import PathLike, is_url
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.transforms.casting import parse_dtype
 from fsdpconv.transforms.edits import parse_rename

@@ -3,24 +3,25 @@
 from dataclasses import dataclass
 
 from fsdpconv.api.source import Source
-from fsdpconv.checks.integrity import settle_copies
+from fsdpconv.checks.integrity import require_agreeing_copies
 from fsdpconv.containers.unpickler import collector_paused
 from fsdpconv.errors import AmbiguousError, Error
 from fsdpconv.model import shapes
 from fsdpconv.model.config import Config
 from fsdpconv.tensors.lazy import Tensors, spot_check
-from fsdpconv.tensors.stored import announce
+from fsdpconv.tensors.stored import plan_reads
 from fsdpconv.text import plural, some
 from fsdpconv.transforms import base_weights, casting, hub_names
 from fsdpconv.transforms.edits import Edits
-from fsdpconv.transforms.lora import adapter, merge, parts
+from fsdpconv.transforms.lora import adapter, merge
 from fsdpconv.transforms.lora.settings import Settings, find_settings
+from fsdpconv.transforms.lora.split import PeftTensors, has_adapters, split_peft
 
 
 @dataclass
 class Prepared:
     tensors: Tensors
-    adapter: tuple[parts.Parts, Settings] | None = None
+    adapter: tuple[PeftTensors, Settings] | None = None
     is_model: bool = True
     """False for an adapter, for PEFT's tensors kept as stored, and for training state."""
 
@@ -44,11 +45,11 @@ def prepare(source: Source, *, read_replicas: bool = True, naming_config: Config
         edits.finish(tensors, notes)
         if check_again:
             spot_check(tensors.values())
-        if source.store.has_remote:
-            announce(tensors.values())
+        if source.open_files.has_remote:
+            plan_reads(tensors.values())
         if not source.selection.is_training_state:
             shapes.refuse_fragments(tensors)
-        settle_copies(tensors, source.checkpoint, notes, read=read_replicas)
+        require_agreeing_copies(tensors, source.checkpoint, notes, read=read_replicas)
     if damage := source.checkpoint.partial_damage:
         notes.warn(f"The tensors asked for are whole, but other state is not: {damage[0]}")
     if prepared.is_model:
@@ -66,7 +67,7 @@ def _with_lora(tensors: Tensors, source: Source) -> Prepared:
     options = source.options
     if source.selection.is_training_state:
         return Prepared(tensors, is_model=False)
-    if not parts.has_adapters(tensors):
+    if not has_adapters(tensors):
         if options.lora == "adapter":
             raise AmbiguousError(f"{source.candidate} holds no LoRA tensors, so there is no adapter to write.")
         if options.lora == "merge" or options.lora_alpha or options.lora_config:
@@ -74,8 +75,8 @@ def _with_lora(tensors: Tensors, source: Source) -> Prepared:
         return Prepared(tensors)
     if options.lora == "keep":
         return Prepared(tensors, is_model=False)
-    split = parts.split(tensors)
-    file = source.store.place(options.lora_config) if options.lora_config else None
+    split = split_peft(tensors)
+    file = source.open_files.place(options.lora_config) if options.lora_config else None
     settings = find_settings(source.folders, file, options.lora_alpha)
     source.recipe.append(settings.fields)
     if options.lora == "adapter" or (options.lora == "auto" and not split.holds_base):

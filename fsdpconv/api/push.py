@@ -8,7 +8,7 @@ from fsdpconv.errors import UsageError
 from fsdpconv.hub.contents import model_files
 from fsdpconv.hub.upload import Upload, send, validate
 from fsdpconv.notes import Notes
-from fsdpconv.storage.store import PathLike, Store
+from fsdpconv.storage.open_files import OpenFiles, PathLike
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def push(
     if create_pr and revision and revision.startswith("refs/pr/"):
         raise UsageError("--revision names a pull request already, so leave out --create-pr.")
     notes = Notes()
-    with Store() as store:
-        place = store.place(folder)
+    with OpenFiles() as open_files:
+        place = open_files.place(folder)
         files = model_files(place, notes)
         size = sum((place / name).open().size for name in files)
     url, removed = None, list[str]()

@@ -7,12 +7,12 @@ from functools import cached_property
 from fsdpconv.api.options import Options, Sources, source_list
 from fsdpconv.errors import AmbiguousError, Error, SourceError, UnsupportedError
 from fsdpconv.flat import cutting, order, self_described
-from fsdpconv.flat.layout import Entry, Layout
+from fsdpconv.flat.layout import Entry, FlatLayout
 from fsdpconv.flat.layout_sources import load_layout
 from fsdpconv.flat.units import Unit, find_units, is_flat
 from fsdpconv.model import side_files
+from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
-from fsdpconv.model.hub import BaseModel
 from fsdpconv.model.meta import build_model
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Candidate, dotted
@@ -20,7 +20,7 @@ from fsdpconv.readers.locate import locate
 from fsdpconv.readers.subtrees import OPTIMIZER, Selection, select_key, select_weights, top_keys
 from fsdpconv.readers.wrappers import ddp_prefix, strip_wrappers, unwrapped
 from fsdpconv.storage.base import Place, SourceFile
-from fsdpconv.storage.store import Store
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.copies import mark_as_beside_shards
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import Tensors, Unreadable, spot_check
@@ -36,13 +36,13 @@ class Source:
     """Each step is worked out when it is first needed, so a job pays for, and is refused by, only what it uses."""
 
     def __init__(
-        self, sources: Sources, options: Options, store: Store, notes: Notes, output: Place | None = None
+        self, sources: Sources, options: Options, open_files: OpenFiles, notes: Notes, output: Place | None = None
     ) -> None:
-        self.options, self.store, self.notes = options, store, notes
-        located = locate([store.place(path) for path in source_list(sources)], notes, options.key, output)
+        self.options, self.open_files, self.notes = options, open_files, notes
+        located = locate([open_files.place(path) for path in source_list(sources)], notes, options.key, output)
         self.candidate, self.checkpoint = located.candidate, located.checkpoint
         # Of the checkpoint's files only: each machine has its own copy of the Hub cache, with its own timestamps.
-        self.recipe: list[object] = [_versions(store.files)]
+        self.recipe: list[object] = [_versions(open_files.files)]
         """What decides the values, besides the options."""
 
     @cached_property
@@ -65,7 +65,7 @@ class Source:
 
     @cached_property
     def base(self) -> BaseModel | None:
-        return None if self.options.model is None else BaseModel(self.options.model, self.store)
+        return None if self.options.model is None else BaseModel(self.options.model, self.open_files)
 
     @cached_property
     def folders(self) -> list[side_files.Folder]:
@@ -135,9 +135,9 @@ class Source:
         return tensors
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> FlatLayout:
         if self.options.layout:
-            return load_layout(self.options.layout, self.store)
+            return load_layout(self.options.layout, self.open_files)
         if self.config_and_home is None:
             raise AmbiguousError(
                 f"{self.candidate} holds FSDP1 flat parameters, which store no names or shapes. Nothing is lost: "
@@ -148,7 +148,7 @@ class Source:
             )
         config, home = self.config_and_home
         model = build_model(config, home, trust_remote_code=self.options.trust_remote_code)
-        return Layout.of_module(model, f"config.json in {config.origin}")
+        return FlatLayout.of_module(model, f"config.json in {config.origin}")
 
     def published_entries(self) -> list[Entry]:
         """The layout under the names that checkpoints are published with, which transformers 4 also trained under."""

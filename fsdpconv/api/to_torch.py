@@ -12,10 +12,10 @@ from fsdpconv.api.source import Source
 from fsdpconv.containers.unpickler import kind_of
 from fsdpconv.errors import OutputError
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import Progress, Workers
+from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.readers.checkpoint import KeyPath, Position, dotted
 from fsdpconv.readers.file_groups import names_a_rank
-from fsdpconv.storage.store import PathLike, Store
+from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.dtypes import BY_TORCH
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import some
@@ -37,24 +37,24 @@ def to_torch(
 ) -> Conversion:
     """Write one file that `torch.load(weights_only=True)` opens, as `fsdpconv to-torch` does."""
     started, options, notes, path = time.monotonic(), parse_options(reading), Notes(), local_output(out)
-    with Store() as store:
-        _refuse_occupied(path, out, overwrite, store)
-        source = Source(src, options, store, notes)
+    with OpenFiles() as open_files:
+        _refuse_occupied(path, out, overwrite, open_files)
+        source = Source(src, options, open_files, notes)
         tensors = with_dtype(prepare(source).tensors, source)
         tree = _nested(tensors, source) if source.selection.is_training_state else tensors
         size = sum(tensor.nbytes for tensor in tensors.values())
         with disk.writing(out):
-            refuse_reading([path], store)
+            refuse_reading([path], open_files)
             disk.require_space(path, size)
             if not dry_run:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 temporary = disk.temporary_name(path.with_name(f".{path.name[:60]}"))
                 try:
-                    write_torch_file(tree, temporary, Workers(1, progress))
-                    store.require_unchanged()
+                    write_torch_file(tree, temporary, ThreadPool(1, progress))
+                    open_files.require_unchanged()
                     if fsync:
                         disk.flush(temporary)
-                    _refuse_occupied(path, out, overwrite, store)
+                    _refuse_occupied(path, out, overwrite, open_files)
                     os.replace(temporary, path)
                 finally:
                     temporary.unlink(missing_ok=True)
@@ -65,10 +65,10 @@ def to_torch(
     return summarise(source, out, tensors, files, started, dry_run=dry_run)
 
 
-def _refuse_occupied(path: Path, label: PathLike, overwrite: bool, store: Store) -> None:
+def _refuse_occupied(path: Path, label: PathLike, overwrite: bool, open_files: OpenFiles) -> None:
     if path.is_dir():
         raise OutputError(f"OUT is {label}, which is a folder. Name a file last, such as model.pt.")
-    if path.exists() and (names_a_rank(store.place(path)) or path.name.endswith((".distcp", ".metadata"))):
+    if path.exists() and (names_a_rank(open_files.place(path)) or path.name.endswith((".distcp", ".metadata"))):
         raise OutputError(f"OUT is {label}, a file of a sharded checkpoint. Did you forget OUT? Name a new file last.")
     if path.exists() and not (overwrite and path.is_file()):
         raise OutputError(f"{label} already exists. Pass --overwrite to replace it, or name a new file.")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fsdpconv.parallel import Workers
+from fsdpconv.parallel import ThreadPool
 from fsdpconv.tensors.lazy import LazyTensor, Shape
 
 _STEP = 1 << 16
@@ -26,10 +26,10 @@ class TensorDiff:
     """The L2 norm of a - b over that of a."""
 
 
-def compare(name: str, a: LazyTensor, b: LazyTensor, atol: float, rtol: float, workers: Workers) -> TensorDiff:
+def compare(name: str, a: LazyTensor, b: LazyTensor, atol: float, rtol: float, pool: ThreadPool) -> TensorDiff:
     described = (name, a.shape, b.shape, str(a.dtype), str(b.dtype))
     if a.shape != b.shape:
-        workers.advance(a.nbytes)
+        pool.advance(a.nbytes)
         return TensorDiff(*described, different=True)
     sums, unread = _Sums(a, b, atol, rtol), []
     for start, count in max((a, b), key=lambda tensor: tensor.block_hint()).spans(max(a.dtype.size, b.dtype.size)):
@@ -38,7 +38,7 @@ def compare(name: str, a: LazyTensor, b: LazyTensor, atol: float, rtol: float, w
             unread.append((start, count))
         else:
             sums.add(first, second)
-        workers.advance(len(first))
+        pool.advance(len(first))
     # Equal blocks matter only to the norm of a tensor that differs elsewhere.
     for span in unread if sums.largest else ():
         sums.add(block := a.read(*span), block)

@@ -8,9 +8,9 @@ from fsdpconv.checks.finding import Finding
 from fsdpconv.errors import AmbiguousError, DamagedError, Error
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import Workers
+from fsdpconv.parallel import ThreadPool
 from fsdpconv.readers.checkpoint import Checkpoint
-from fsdpconv.tensors.copies import Copies, Kinship
+from fsdpconv.tensors.copies import Copies, CopyKind
 from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, LazyTensor, Tensors, reachable
 from fsdpconv.tensors.stored import Blob, Leaf
 from fsdpconv.text import plural, rank_list, some
@@ -32,7 +32,7 @@ class CrcReport(NamedTuple):
     without_crc: int
 
 
-def check_crcs(tensors: Tensors, workers: Workers, seen: set[tuple[object, ...]] | None = None) -> CrcReport:
+def check_crcs(tensors: Tensors, pool: ThreadPool, seen: set[tuple[object, ...]] | None = None) -> CrcReport:
     """Check each storage behind the tensors, replicas too, except those in `seen`."""
     seen = set() if seen is None else seen
     leaves = []
@@ -41,15 +41,15 @@ def check_crcs(tensors: Tensors, workers: Workers, seen: set[tuple[object, ...]]
             if isinstance(leaf, Leaf) and leaf.numel and leaf.extent() not in seen:
                 seen.add(leaf.extent())
                 leaves.append((name, leaf))
-    workers.expect(sum(leaf.nbytes for _, leaf in leaves))
+    pool.expect(sum(leaf.nbytes for _, leaf in leaves))
 
     def verify(task: tuple[str, Leaf]) -> tuple[str, Blob, bool]:
         blob = task[1].stored().blob
-        sound = blob.crc is None or _crc(blob, workers) == blob.crc
-        workers.advance(task[1].nbytes)
+        sound = blob.crc is None or _crc(blob, pool) == blob.crc
+        pool.advance(task[1].nbytes)
         return task[0], blob, sound
 
-    results = workers.map(verify, leaves)
+    results = pool.map(verify, leaves)
     findings = [
         Finding(
             "damage",
@@ -65,14 +65,14 @@ def check_crcs(tensors: Tensors, workers: Workers, seen: set[tuple[object, ...]]
     return CrcReport(findings, len(results) - without, without)
 
 
-def _crc(blob: Blob, workers: Workers) -> int:
+def _crc(blob: Blob, pool: ThreadPool) -> int:
     file, first = blob.locate()
     buffer, crc = memoryview(bytearray(min(blob.size, LARGE_BLOCK if file.remote else BLOCK))), 0
     for offset in range(0, blob.size, len(buffer)):
         block = buffer[: blob.size - offset]
         file.read_into(first + offset, block)
         crc = zlib.crc32(block, crc)
-        workers.advance(0)
+        pool.advance(0)
     return crc
 
 
@@ -97,14 +97,14 @@ def refusal(found: Disagreement, checkpoint: Checkpoint) -> Error | None:
     """Why copies that differ so cannot be converted; None where the first may stand for all."""
     shapes_differ = len({copy.shape for _, copy in found.copies.copies}) > 1
     is_moment = found.name.endswith(("exp_avg", "exp_avg_sq", "momentum_buffer"))
-    if found.copies.kinship is Kinship.UNKNOWN or shapes_differ or is_moment:
+    if found.copies.kind is CopyKind.UNKNOWN or shapes_differ or is_moment:
         return UnrelatedCopiesError(
             f"{found.name} differs between {some(checkpoint.rank_files.values(), 8)}, and nothing in them says why. If "
             "they are epochs or whole copies, pass the one that you want as SRC. If they are bare shards (to_local(), "
             "use_orig_params fragments, a local optimizer state), their positions were not saved: load them in the "
             "training job and save with torch.distributed.checkpoint."
         )
-    if found.copies.kinship is Kinship.REPLICAS and not roles.is_buffer(found.name):
+    if found.copies.kind is CopyKind.REPLICAS and not roles.is_buffer(found.name):
         return DamagedError(
             f"The replicas of {found.name} differ between {found.describe(checkpoint)}, so the files are from "
             "different steps or runs. Use a checkpoint whose files are all from one step; overwritten ones are lost."
@@ -112,7 +112,7 @@ def refusal(found: Disagreement, checkpoint: Checkpoint) -> Error | None:
     return None
 
 
-def settle_copies(tensors: Tensors, checkpoint: Checkpoint, notes: Notes, *, read: bool) -> None:
+def require_agreeing_copies(tensors: Tensors, checkpoint: Checkpoint, notes: Notes, *, read: bool) -> None:
     drifted = []
     for found in disagreements(tensors, read=read):
         if error := refusal(found, checkpoint):

@@ -7,7 +7,7 @@ import numpy as np
 
 from fsdpconv.checks.finding import Finding
 from fsdpconv.model import roles
-from fsdpconv.parallel import Workers
+from fsdpconv.parallel import ThreadPool
 from fsdpconv.tensors import numeric
 from fsdpconv.tensors.assembled import Assembled
 from fsdpconv.tensors.dtypes import BF16, F16
@@ -30,7 +30,7 @@ def is_float(tensor: LazyTensor) -> bool:
     return "float" in tensor.dtype.torch or "complex" in tensor.dtype.torch
 
 
-def _scan(tensor: LazyTensor, workers: Workers) -> _Scan:
+def _scan(tensor: LazyTensor, pool: ThreadPool) -> _Scan:
     nans = infinities = 0
     last = None
     for start, count in tensor.spans():
@@ -45,7 +45,7 @@ def _scan(tensor: LazyTensor, workers: Workers) -> _Scan:
             numbers = numeric.decode(raw, tensor.dtype)
             nans, infinities = nans + int(np.isnan(numbers).sum()), infinities + int(np.isinf(numbers).sum())
         last = (start, raw) if nonzero else last
-        workers.advance(len(raw))
+        pool.advance(len(raw))
     if last is None:
         return _Scan(nans, infinities, 0)
     filled = numeric.decode(last[1], tensor.dtype) != 0
@@ -66,9 +66,9 @@ def _shards(tensor: LazyTensor) -> list[tuple[int | None, LazyTensor]]:
     return [(None, tensor)]
 
 
-def check_values(name: str, tensor: LazyTensor, workers: Workers) -> Iterator[Finding]:
+def check_values(name: str, tensor: LazyTensor, pool: ThreadPool) -> Iterator[Finding]:
     shards = _shards(tensor)
-    scans = [_scan(shard, workers) for _, shard in shards]
+    scans = [_scan(shard, pool) for _, shard in shards]
     nans, infinities = sum(scan.nans for scan in scans), sum(scan.infinities for scan in scans)
     counts = f"It has {nans:,} NaN and {infinities:,} infinite values among {tensor.numel:,}."
     if roles.is_buffer(name) and not nans and "running" not in name:

@@ -32,12 +32,12 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Layout:
+class FlatLayout:
     entries: list[Entry]
     origin: str
 
     @classmethod
-    def of_module(cls, module: Any, origin: str) -> Layout:
+    def of_module(cls, module: Any, origin: str) -> FlatLayout:
         """From a torch module, whose state dict lists parameters in the order in which FSDP flattens them."""
         parameters = {id(parameter) for parameter in module.parameters()}
         first_names: dict[int, str] = {}
@@ -50,7 +50,7 @@ class Layout:
         return cls(entries, origin)
 
     @classmethod
-    def from_json(cls, document: dict[str, Any], origin: str) -> Layout:
+    def from_json(cls, document: dict[str, Any], origin: str) -> FlatLayout:
         if type(document.get("version")) is int and document["version"] > FORMAT_VERSION:
             raise UnsupportedError(
                 f"{origin} is a layout of version {document['version']!r}. Upgrade fsdpconv to read it."

@@ -11,20 +11,20 @@ from typing import Any
 from fsdpconv.containers.safetensors_file import has_safetensors_magic
 from fsdpconv.containers.torch_file import has_torch_magic
 from fsdpconv.errors import Error, SourceError, UnsupportedError
-from fsdpconv.flat.layout import Entry, Layout
+from fsdpconv.flat.layout import Entry, FlatLayout
 from fsdpconv.notes import Notes
 from fsdpconv.readers.locate import locate
 from fsdpconv.readers.subtrees import select_weights
 from fsdpconv.readers.wrappers import unwrapped
 from fsdpconv.storage.base import Place
-from fsdpconv.storage.store import Store
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.stored import Stored
 
 _FACTORY = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 
 
-def load_layout(specification: str, store: Store) -> Layout:
-    place = store.place(specification)
+def load_layout(specification: str, open_files: OpenFiles) -> FlatLayout:
+    place = open_files.place(specification)
     if place.is_file():
         file = place.open()
         file.refuse_lfs_pointer()
@@ -37,13 +37,13 @@ def load_layout(specification: str, store: Store) -> Layout:
             return _reference(place)
         if place.name.endswith(".py"):
             raise SourceError(f"--layout {place} needs the function that builds the model, as in {place}:build.")
-        return Layout.from_json(file.read_json(), str(place))
+        return FlatLayout.from_json(file.read_json(), str(place))
     if match := _FACTORY.fullmatch(specification):
         return _factory(match[1], match[2], specification)
     raise SourceError(f"--layout {specification} is not a file, nor a factory such as model.py:build.")
 
 
-def _reference(place: Place) -> Layout:
+def _reference(place: Place) -> FlatLayout:
     notes = Notes(quiet=True)
     checkpoint = locate([place], notes).checkpoint
     if not checkpoint.ordered or checkpoint.files > 1:
@@ -56,10 +56,10 @@ def _reference(place: Place) -> Layout:
         first = first_names.setdefault(identity, name)
         # Buffers are not marked in a state dict. They show by being stored whole in the checkpoint.
         entries.append(Entry(name, tensor.shape, tied_to=None if first == name else first))
-    return Layout(entries, str(place))
+    return FlatLayout(entries, str(place))
 
 
-def _factory(where: str, attribute: str, origin: str) -> Layout:
+def _factory(where: str, attribute: str, origin: str) -> FlatLayout:
     import torch
 
     where = os.path.expanduser(where)
@@ -83,7 +83,7 @@ def _factory(where: str, attribute: str, origin: str) -> Layout:
                 module = factory()
         if not isinstance(module, torch.nn.Module):
             raise SourceError(f"--layout {origin} returned a {type(module).__name__}, where a torch module is needed.")
-        return Layout.of_module(module, origin)
+        return FlatLayout.of_module(module, origin)
     except Error:
         raise
     except Exception as error:  # The user's code can raise anything.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fsdpconv import jsonfile
+from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
-from fsdpconv.model.hub import BaseModel
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Candidate
 from fsdpconv.storage.base import Place
@@ -78,7 +78,7 @@ def search_path(candidate: Candidate, base: BaseModel | None) -> list[Folder]:
     places = []
     for place in candidate.folders:
         places.append(place)
-        for _ in range(len(candidate.trail) or bool(_INNER_FOLDER.fullmatch(place.name) and candidate.sharded)):
+        for _ in range(len(candidate.subpath) or bool(_INNER_FOLDER.fullmatch(place.name) and candidate.sharded)):
             places.append(place := place.parent)
     folders = []
     for place in {place.identity(): place for place in places}.values():

@@ -68,7 +68,7 @@ class Candidate:
     index: Place | None = None
     named: list[Place] = field(default_factory=list)
     """The files that the user pointed at."""
-    trail: tuple[str, ...] = ()
+    subpath: tuple[str, ...] = ()
     """The folders between SRC and the files."""
 
     @property

@@ -20,7 +20,7 @@ from fsdpconv.readers.dcp_files import DcpFiles, rank_of
 from fsdpconv.readers.pickle_tree import plain_value
 from fsdpconv.storage.base import File, Place
 from fsdpconv.tensors.assembled import Piece, assemble
-from fsdpconv.tensors.copies import Copies, Kinship
+from fsdpconv.tensors.copies import Copies, CopyKind
 from fsdpconv.tensors.dtypes import U8, DType
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
 from fsdpconv.text import natural, size, some
@@ -30,7 +30,7 @@ _INCOMPLETE = "The save was incomplete or mixes two runs, and the absent values 
 _LARGE_METADATA = 64 << 20
 _LARGEST_VALUE = 1 << 30
 
-_Storage = tuple[str, int, int, tuple[str, ...]]
+_Address = tuple[str, int, int, tuple[str, ...]]
 """File name, offset, length and transforms."""
 
 
@@ -97,8 +97,8 @@ class _Table:
         self._files = files
         self._headers = ChunkHeaders()
         self._described: dict[str, tuple[Any, Shape]] = {}
-        self._chunks: dict[str, list[tuple[Shape, Shape, _Storage | None]]] = defaultdict(list)
-        self._values: dict[str, _Storage] = {}
+        self._chunks: dict[str, list[tuple[Shape, Shape, _Address | None]]] = defaultdict(list)
+        self._values: dict[str, _Address] = {}
         self._paths: dict[str, KeyPath] = {}
         self._shapes: dict[Shape, Shape] = {}
         self._opened: dict[str, tuple[File | None, int | None]] = {}
@@ -112,7 +112,7 @@ class _Table:
         return self._shapes.setdefault(numbers, naturals(numbers)) if known is None else known
 
     def add(self, fields: dict[str, Any]) -> None:
-        storages: dict[tuple[str, Shape | None], _Storage] = {}
+        storages: dict[tuple[str, Shape | None], _Address] = {}
         ends = self.ends
         for index, info in fields["storage_data"].items():
             index, info = index.state, info.state
@@ -200,11 +200,11 @@ class _Table:
                 replicas[corner, sizes].append(piece)
         for box, others in replicas.items():
             copies = [(piece.rank or 0, piece.tensor) for piece in (pieces[box], *others)]
-            kinship = Kinship.BESIDE_SHARDS if box[1] == shape else Kinship.REPLICAS
-            pieces[box] = pieces[box]._replace(tensor=Copies(copies, kinship))
+            kind = CopyKind.BESIDE_SHARDS if box[1] == shape else CopyKind.REPLICAS
+            pieces[box] = pieces[box]._replace(tensor=Copies(copies, kind))
         return assemble(name, dtype, shape, pieces.values(), _INCOMPLETE)
 
-    def _chunk(self, name: str, dtype: DType, corner: Shape, sizes: Shape, file: File, storage: _Storage) -> LazyTensor:
+    def _chunk(self, name: str, dtype: DType, corner: Shape, sizes: Shape, file: File, storage: _Address) -> LazyTensor:
         _, offset, length, transforms = storage
         chunk = ZipChunk(dtype, sizes, name, file, offset, length, self._headers)
         if transforms:

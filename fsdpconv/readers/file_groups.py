@@ -13,7 +13,7 @@ from fsdpconv.text import natural, some
 
 _WORKER = r"rank|shard|node|host|worker|machine|proc|process|gpu"
 _RANK = re.compile(rf"(?:{_WORKER}|(?<![a-z])(?:r|[dtpem]p))[-_.]?([0-9]+)", re.IGNORECASE)
-_PART_OF = re.compile(r"([0-9]+)[-_]of[-_]([0-9]+)")
+_I_OF_N = re.compile(r"([0-9]+)[-_]of[-_]([0-9]+)")
 _WORLD = re.compile(r"world_?size[-_]?([0-9]+)|rank[-_]?[0-9]+[-_]of[-_]([0-9]+)")
 _NOT_A_RANK = re.compile(r"(?:step|epoch|iter|iteration|checkpoint|ckpt|size|fp|bf|int|v)[-_=.]?$", re.IGNORECASE)
 _WORKER_FOLDER = re.compile(rf"(?:(?:global|local|[dtpem]p)[-_])?(?:{_WORKER})[-_.]?[0-9]+", re.IGNORECASE)
@@ -24,7 +24,7 @@ def _counters(name: str) -> list[tuple[int, int]]:
     """Where the numbers that count ranks or shards stand in a file name."""
     if spans := [match.span(1) for match in _RANK.finditer(name)]:
         return spans
-    if match := _PART_OF.search(name):
+    if match := _I_OF_N.search(name):
         return [match.span(1)]
     numbers = [match.span() for match in re.finditer(r"[0-9]+", name)]
     return [span for span in numbers if not _NOT_A_RANK.search(name[: span[0]])][-1:]
@@ -44,9 +44,9 @@ def is_worker_folder(name: str) -> bool:
     return _WORKER_FOLDER.fullmatch(name) is not None
 
 
-def is_part(name: str) -> bool:
+def is_i_of_n(name: str) -> bool:
     """Whether the name says "I of N"."""
-    return _PART_OF.search(name) is not None
+    return _I_OF_N.search(name) is not None
 
 
 def stated_world(name: str) -> int:
@@ -87,7 +87,7 @@ def group_files(folder: Place, names: list[str], read: Callable[[Candidate, Note
         candidates.append(Candidate(read, shared, [folder], files, False, index=folder / name))
     for pattern, members in groups.items():
         files = [folder / name for name in members]
-        sharded = names_a_rank(files[0]) or (len(files) > 1 and not is_part(members[0]))
+        sharded = names_a_rank(files[0]) or (len(files) > 1 and not is_i_of_n(members[0]))
         candidates.append(Candidate(read, pattern, [folder], files, sharded))
     return candidates
 
@@ -107,7 +107,7 @@ def resolve_series(candidate: Candidate) -> tuple[list[Place], list[str], list[E
             weight_map = candidate.index.open().read_json()["weight_map"]
             names = sorted({contained(name, candidate.index) for name in weight_map.values()}, key=natural)
             promised = list(weight_map)
-    elif (match := _PART_OF.search(first := candidate.files[0].name)) and not _RANK.search(first):
+    elif (match := _I_OF_N.search(first := candidate.files[0].name)) and not _RANK.search(first):
         count = int(match[2])
         limits.enforce(count, limits.RANKS, "files", first)
         lowest = min(int(match[1]), 1)

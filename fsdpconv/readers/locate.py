@@ -11,7 +11,7 @@ from fsdpconv.errors import AmbiguousError, Error, SourceError
 from fsdpconv.notes import Notes
 from fsdpconv.readers import dcp, pickled, rank_safetensors, safetensors
 from fsdpconv.readers.checkpoint import Candidate, Checkpoint
-from fsdpconv.readers.file_groups import is_part, is_worker_folder, names_a_rank
+from fsdpconv.readers.file_groups import is_i_of_n, is_worker_folder, names_a_rank
 from fsdpconv.readers.subtrees import OPTIMIZER, weight_groups
 from fsdpconv.storage.base import Place
 from fsdpconv.text import natural, some
@@ -52,17 +52,17 @@ def holds_shards(folder: Place) -> bool:
     return any(c.whole_folder or (c.sharded and (names_a_rank(c.files[0]) or not _is_state(c))) for c in found)
 
 
-def _walk(folder: Place, trail: tuple[str, ...], seen: set[str]) -> Iterator[Candidate]:
+def _walk(folder: Place, subpath: tuple[str, ...], seen: set[str]) -> Iterator[Candidate]:
     subfolders, names = folder.listing()
     for candidate in candidates_in(folder, names):
-        candidate.trail = trail
+        candidate.subpath = subpath
         yield candidate
     # Real folders before links, so that `latest` is not counted as a second checkpoint.
-    children = [folder / name for name in sorted(subfolders, key=natural) if len(trail) < _DEEPEST]
+    children = [folder / name for name in sorted(subfolders, key=natural) if len(subpath) < _DEEPEST]
     for child in sorted(children, key=lambda child: not child.identity().endswith(child.name)):
         if _is_searched(child.name) and child.identity() not in seen:
             seen.add(child.identity())
-            yield from _walk(child, (*trail, child.name), seen)
+            yield from _walk(child, (*subpath, child.name), seen)
 
 
 def _around_file(file: Place) -> Candidate:
@@ -82,7 +82,7 @@ def _around_file(file: Place) -> Candidate:
 
 
 def _steps(candidate: Candidate) -> tuple[str, ...]:
-    return tuple(name for name in (*candidate.trail, candidate.pattern) if _STEP.search(name))
+    return tuple(name for name in (*candidate.subpath, candidate.pattern) if _STEP.search(name))
 
 
 def _absorb(whole: Candidate, part: Candidate) -> None:
@@ -99,15 +99,15 @@ def _join_siblings(candidates: list[Candidate]) -> list[Candidate]:
     clusters: dict[tuple[object, ...], list[Candidate]] = defaultdict(list)
     for candidate in candidates:
         kind = (candidate.read, candidate.pattern, _is_state(candidate))
-        clusters[*kind, len(candidate.trail), _named_steps(candidate)].append(candidate)
+        clusters[*kind, len(candidate.subpath), _named_steps(candidate)].append(candidate)
     joined = []
     for cluster in clusters.values():
-        by_trail: dict[tuple[str, ...], list[Candidate]] = defaultdict(list)
+        by_subpath: dict[tuple[str, ...], list[Candidate]] = defaultdict(list)
         for candidate in cluster:
-            by_trail[tuple("*" if is_worker_folder(name) else name for name in candidate.trail)].append(candidate)
+            by_subpath[tuple("*" if is_worker_folder(name) else name for name in candidate.subpath)].append(candidate)
         names = [file.name for candidate in cluster for file in candidate.files if file.name != ".metadata"]
-        complementary = len(set(names)) == len(names) and (cluster[0].sharded or all(map(is_part, names)))
-        for group in [cluster] if complementary else by_trail.values():
+        complementary = len(set(names)) == len(names) and (cluster[0].sharded or all(map(is_i_of_n, names)))
+        for group in [cluster] if complementary else by_subpath.values():
             for part in group[1:]:
                 _absorb(group[0], part)
             joined.append(group[0])
@@ -125,7 +125,7 @@ def _label(candidate: Candidate) -> str:
 
 def _is_state(candidate: Candidate) -> bool:
     """Whether a candidate is named as optimizer, scheduler or RNG state is."""
-    inner = candidate.trail[-1:] if candidate.whole_folder else [candidate.pattern]
+    inner = candidate.subpath[-1:] if candidate.whole_folder else [candidate.pattern]
     return not candidate.named and any(_TRAINING_STATE.search(name) and "model" not in name for name in inner)
 
 
@@ -147,7 +147,7 @@ def _gather(sources: Sequence[Place]) -> list[Candidate]:
             twins = [
                 c for c in earlier if (c.read, c.pattern, _is_state(c)) == (part.read, part.pattern, _is_state(part))
             ]
-            twins = [c for c in twins if c.trail == part.trail] or [c for c in twins if _steps(c) == _steps(part)]
+            twins = [c for c in twins if c.subpath == part.subpath] or [c for c in twins if _steps(c) == _steps(part)]
             if len(twins) == 1:
                 _absorb(twins[0], part)
             else:
@@ -180,7 +180,7 @@ def _without_copies(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
     for other in others:
         same_step = _steps(other) == _steps(best[0]) and _CONSOLIDATED.fullmatch(other.pattern)
         same_kind = other.pattern.startswith("adapter") == best[0].pattern.startswith("adapter")
-        if not (same_step and (sharded or (same_kind and other.trail in (best[0].trail, ("original",))))):
+        if not (same_step and (sharded or (same_kind and other.subpath in (best[0].subpath, ("original",))))):
             return rivals
     kind = "sharded checkpoint" if sharded else "safetensors weights"
     notes.tell(f"Took the {kind} in {best[0]}, and not the copy in {some(other.place for other in others)}.")

@@ -8,12 +8,12 @@ from fsdpconv import limits
 from fsdpconv.errors import AmbiguousError, DamagedError, Error
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
-from fsdpconv.readers.file_groups import is_part, names_a_rank, numbered, stated_world
+from fsdpconv.readers.file_groups import is_i_of_n, names_a_rank, numbered, stated_world
 from fsdpconv.readers.local_shards import LocalShards, Membership
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.assembled import Piece, assemble
 from fsdpconv.tensors.computed import Reduced
-from fsdpconv.tensors.copies import Copies, Kinship
+from fsdpconv.tensors.copies import Copies, CopyKind
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
 from fsdpconv.text import rank_list, some
 
@@ -65,11 +65,11 @@ def merge(format: str, files: list[RankFile], problems: list[Error], notes: Note
             known.loaders += value.loaders
         checkpoint.module_order = file.module_order | checkpoint.module_order
         limits.enforce(len(parts), limits.TENSORS, "tensors", file.place)
-    kinship = Kinship.BESIDE_SHARDS if sharded else Kinship.UNKNOWN
+    kind = CopyKind.BESIDE_SHARDS if sharded else CopyKind.UNKNOWN
     for path, found in parts.items():
         plain = [(file.rank, tensor) for file, tensor in found if isinstance(tensor, LazyTensor)]
         if len(plain) == len(found):
-            checkpoint.tensors[path] = plain[0][1] if len(plain) == 1 else Copies(plain, kinship)
+            checkpoint.tensors[path] = plain[0][1] if len(plain) == 1 else Copies(plain, kind)
         else:
             checkpoint.tensors[path] = _join_shards(dotted(path), found, notes)
     checkpoint.rank_files = {file.rank: str(file.place) for file in files}
@@ -129,7 +129,7 @@ def _join_shards(name: str, found: list[tuple[RankFile, LazyTensor | LocalShards
     reduction, count = next(((p.reduction, p.terms) for _, p in shards if p.reduction), (None, 1))
     pieces = []
     for (corner, _), terms in boxes.items():
-        tensors = [copies[0][1] if len(copies) == 1 else Copies(copies, Kinship.REPLICAS) for copies in terms.values()]
+        tensors = [copies[0][1] if len(copies) == 1 else Copies(copies, CopyKind.REPLICAS) for copies in terms.values()]
         if len(tensors) == count:
             lowest = next(iter(terms.values()))[0][0]
             pieces.append(Piece(corner, Reduced(tensors, reduction) if reduction else tensors[0], lowest))
@@ -153,7 +153,7 @@ def _gaps(checkpoint: Checkpoint, files: list[RankFile]) -> list[Error]:
     """Plain files say nothing of the others, so go by their numbers."""
     repeats = Counter(path for file in files for path in file.tensors)
     # Files with the same names are whole copies or flat slices, and are judged once it is known which.
-    if min(repeats.values(), default=len(files)) == len(files) or is_part(files[0].place.name):
+    if min(repeats.values(), default=len(files)) == len(files) or is_i_of_n(files[0].place.name):
         return []
     lowest = 0 if checkpoint.ranks else min(files[0].rank, 1)
     limits.enforce(files[-1].rank, limits.RANKS, "ranks", files[-1].place)

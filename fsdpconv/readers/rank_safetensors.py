@@ -10,7 +10,7 @@ from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Candidate, Checkpoint
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.assembled import Piece, assemble
-from fsdpconv.tensors.copies import Copies, Kinship
+from fsdpconv.tensors.copies import Copies, CopyKind
 from fsdpconv.tensors.lazy import LazyTensor, Shape
 from fsdpconv.text import natural, some
 
@@ -74,7 +74,7 @@ def _absent(present: set[tuple[int, int]], ranks: int, parts: int, every_rank_sh
 
 def _join(name: str, boxes: _Boxes) -> LazyTensor:
     pieces = [
-        Piece(corner, copies[0][1] if len(copies) == 1 else Copies(copies, Kinship.REPLICAS), copies[0][0])
+        Piece(corner, copies[0][1] if len(copies) == 1 else Copies(copies, CopyKind.REPLICAS), copies[0][0])
         for (corner, _), copies in boxes.items()
     ]
     filled = [piece for piece in pieces if piece.tensor.numel] or pieces

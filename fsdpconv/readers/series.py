@@ -6,7 +6,7 @@ from functools import cache
 
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Candidate, Checkpoint, dotted
-from fsdpconv.readers.file_groups import is_part, names_a_rank, require_promised, resolve_series
+from fsdpconv.readers.file_groups import is_i_of_n, names_a_rank, require_promised, resolve_series
 from fsdpconv.readers.merging import RankFile, load_each, merge
 from fsdpconv.storage.base import Place
 
@@ -35,4 +35,4 @@ def _stands_alone(file: RankFile) -> bool:
     if ("meta",) in file.values and isinstance(meta := file.values["meta",].load(), dict):
         sliced |= "param_metadata" in meta
     shared = any(membership.world > 1 for membership in file.memberships())
-    return not (is_part(file.place.name) or shared or sliced)
+    return not (is_i_of_n(file.place.name) or shared or sliced)

@@ -7,7 +7,7 @@ from fsdpconv.tensors.lazy import LazyTensor, same_bytes
 from fsdpconv.tensors.stored import Leaf
 
 
-class Kinship(Enum):
+class CopyKind(Enum):
     """What the metadata says about the copies."""
 
     REPLICAS = auto()
@@ -21,11 +21,11 @@ class Kinship(Enum):
 class Copies(LazyTensor):
     """Reads as the lowest rank's copy."""
 
-    __slots__ = ("copies", "kinship")
+    __slots__ = ("copies", "kind")
 
-    def __init__(self, copies: Sequence[tuple[int, LazyTensor]], kinship: Kinship) -> None:
+    def __init__(self, copies: Sequence[tuple[int, LazyTensor]], kind: CopyKind) -> None:
         super().__init__(copies[0][1].dtype, copies[0][1].shape)
-        self.copies, self.kinship = copies, kinship
+        self.copies, self.kind = copies, kind
 
     def inputs(self) -> Sequence[LazyTensor]:
         return (self.copies[0][1],)
@@ -65,7 +65,7 @@ def mark_as_beside_shards(tensors: Iterable[LazyTensor]) -> None:
     """For plain tensors whose files turn out to hold slices of flat parameters."""
     for tensor in tensors:
         if isinstance(tensor, Copies):
-            tensor.kinship = Kinship.BESIDE_SHARDS
+            tensor.kind = CopyKind.BESIDE_SHARDS
 
 
 def copies_of(tensor: LazyTensor) -> Sequence[tuple[int, LazyTensor]]:

@@ -129,7 +129,7 @@ class Stored(Leaf):
         self._gather(position + half * self.strides[axis], target[(*before, slice(half, None))])
 
 
-def announce(tensors: Iterable[LazyTensor]) -> None:
+def plan_reads(tensors: Iterable[LazyTensor]) -> None:
     """Tell remote files which ranges the tensors will read."""
     for tensor in reachable(tensors):
         if isinstance(tensor, Leaf):

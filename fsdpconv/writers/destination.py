@@ -8,7 +8,7 @@ from pathlib import Path
 from fsdpconv.errors import OutputError
 from fsdpconv.model.side_files import CONFIG, is_side_file
 from fsdpconv.readers.locate import holds_shards
-from fsdpconv.storage.store import Store
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.writers import disk
 from fsdpconv.writers.plan import ADAPTER, ADAPTER_CONFIG, INDEX, SINGLE, Plan, is_weight_file
 
@@ -16,9 +16,9 @@ STAGING = ".fsdpconv-partial"
 _ENTRY_POINTS = (SINGLE, ADAPTER, INDEX, ADAPTER_CONFIG)
 
 
-def refuse_reading(paths: Collection[Path], store: Store) -> None:
+def refuse_reading(paths: Collection[Path], open_files: OpenFiles) -> None:
     """Refuse to replace a file that is being read."""
-    being_read = {(status.st_dev, status.st_ino) for status in store.local_statuses()}
+    being_read = {(status.st_dev, status.st_ino) for status in open_files.local_statuses()}
     for path in paths:
         if path.exists() and ((status := path.stat()).st_dev, status.st_ino) in being_read:
             raise OutputError(f"{path} is being read, so it cannot be replaced. Choose another OUT.")
@@ -34,7 +34,7 @@ class Destination:
     """With symlinks resolved."""
     label: str
     overwrite: bool
-    store: Store
+    open_files: OpenFiles
     spared: tuple[str, ...] = ()
     """Files of a weight set that belong to the source."""
 
@@ -47,7 +47,7 @@ class Destination:
     def refuse_checkpoint(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise OutputError(f"OUT is {self.label}, which is a file. Did you forget OUT? Name a new folder last.")
-        if self.path.is_dir() and holds_shards(self.store.place(self.path)):
+        if self.path.is_dir() and holds_shards(self.open_files.place(self.path)):
             raise OutputError(
                 f"OUT is {self.label}, which holds a sharded checkpoint, so nothing will be written there even with "
                 "--overwrite. Did you forget OUT? Name a new folder last."
@@ -68,7 +68,7 @@ class Destination:
     def admit(self, plan: Plan) -> None:
         self.refuse_occupied()
         doomed = self.doomed(plan)
-        refuse_reading(doomed, self.store)
+        refuse_reading(doomed, self.open_files)
         for name in plan.names:
             path = self.path / name
             if (path.is_dir() and not path.is_symlink()) or (path.parent != self.path and path.parent.is_symlink()):

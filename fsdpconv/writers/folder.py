@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fsdpconv.errors import OutputError
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import Workers
+from fsdpconv.parallel import ThreadPool
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.text import plural
 from fsdpconv.writers import disk
@@ -30,7 +30,7 @@ class FolderWriter:
     plan: Plan
     destination: Destination
     fingerprint: str
-    workers: Workers
+    pool: ThreadPool
     notes: Notes
     check_source: Callable[[Shard], None] | None
     """With --verify: checks the stored CRCs behind a shard."""
@@ -63,7 +63,7 @@ class FolderWriter:
         out = self.destination.path
         if not all((out / name).is_file() for name in self.plan.names):
             return False
-        quiet = Workers(self.workers.threads)
+        quiet = ThreadPool(self.pool.threads)
         return (
             all((out / name).read_bytes() == data for name, data in self.plan.small_files.items())
             and all(holds_shard(shard, out / shard.name, quiet) for shard in self.plan.shards)
@@ -101,7 +101,7 @@ class FolderWriter:
                 self.notes.warn("The source or the options changed since the interrupted run, so it starts again.")
             if self.parts == 1 or not staging.is_done(self.part):
                 self._write_share(staging)
-            self.destination.store.require_unchanged()
+            self.destination.open_files.require_unchanged()
             if not staging.mark_done(self.part):
                 return self.destination.path.exists() and not staging.work.exists()
             with uninterrupted():
@@ -122,7 +122,7 @@ class FolderWriter:
         temporaries = [staging.temporary(shard.name) for shard in todo]
         needed = sum(shard.size for shard in todo)
         disk.require_space(staging.root, needed)
-        self.workers.expect(needed * (2 if self.check_source else 1))
+        self.pool.expect(needed * (2 if self.check_source else 1))
         for shard, temporary in zip(todo, temporaries, strict=True):
             try:
                 self._write(shard, temporary)
@@ -148,16 +148,16 @@ class FolderWriter:
         # Comparing casts the values again, which is how this run learns of an overflow to report.
         if staging.trusted and not self.check_source and not staging.overflow_mark(shard.name).exists():
             return True
-        return holds_shard(shard, path, Workers(self.workers.threads))
+        return holds_shard(shard, path, ThreadPool(self.pool.threads))
 
     def _write(self, shard: Shard, path: Path) -> None:
         if self.check_source:
             self.check_source(shard)
-        write_shard(shard, path, self.workers)
+        write_shard(shard, path, self.pool)
         if self._durable or self.check_source:
             disk.flush(path, evict=self.check_source is not None)
-        if self.check_source and not holds_shard(shard, path, self.workers):
-            self.destination.store.require_unchanged()
+        if self.check_source and not holds_shard(shard, path, self.pool):
+            self.destination.open_files.require_unchanged()
             raise OutputError(
                 f"{shard.name} reads back differently from what was written. Suspect the disk or the memory."
             )

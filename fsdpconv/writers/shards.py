@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from fsdpconv.errors import OutputError
-from fsdpconv.parallel import Workers
+from fsdpconv.parallel import ThreadPool
 from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE
 from fsdpconv.writers.disk import OutputFile
 from fsdpconv.writers.plan import Shard
@@ -21,7 +21,7 @@ class _Differs(Exception):
     pass
 
 
-def _stream(shard: Shard, consume: Callable[[int, memoryview], None], workers: Workers) -> None:
+def _stream(shard: Shard, consume: Callable[[int, memoryview], None], pool: ThreadPool) -> None:
     """Hand `consume` every block of the file, with its offset. A block may hold many small tensors."""
     tensors = [tensor for tensor in shard.tensors.values() if tensor.numel]
     starts = list(accumulate((tensor.nbytes for tensor in tensors), initial=len(shard.header)))
@@ -53,19 +53,19 @@ def _stream(shard: Shard, consume: Callable[[int, memoryview], None], workers: W
                 position = reach
                 index += position == starts[index + 1]
             consume(first, _threads.buffer[: end - first])
-            workers.advance(end - first)
+            pool.advance(end - first)
 
     consume(0, memoryview(shard.header))
-    workers.advance(len(shard.header))
+    pool.advance(len(shard.header))
     # Threads that make only tiny reads spend their time handing the interpreter's lock to each other.
     pieces = sum(len(tensor.inputs()) or 1 for tensor in tensors)
     is_crumbs = starts[-1] < pieces * _CRUMB and not any(tensor.block_hint() > BLOCK for tensor in tensors[:1])
-    workers.map(run, spans(), most=1 if is_crumbs and workers.chosen_by_default else None)
+    pool.map(run, spans(), most=1 if is_crumbs and pool.chosen_by_default else None)
 
 
-def write_shard(shard: Shard, path: Path, workers: Workers) -> None:
+def write_shard(shard: Shard, path: Path, pool: ThreadPool) -> None:
     with OutputFile(path, shard.size) as file:
-        _stream(shard, file.write, workers)
+        _stream(shard, file.write, pool)
     _open_with_library(shard, path)
 
 
@@ -86,7 +86,7 @@ def _open_with_library(shard: Shard, path: Path) -> None:
         raise OutputError(f"safetensors finds other tensors in {shard.name} than were written.")
 
 
-def holds_shard(shard: Shard, path: Path, workers: Workers) -> bool:
+def holds_shard(shard: Shard, path: Path, pool: ThreadPool) -> bool:
     """Whether the file has exactly the bytes that writing would give it."""
 
     def compare(offset: int, block: memoryview) -> None:
@@ -98,7 +98,7 @@ def holds_shard(shard: Shard, path: Path, workers: Workers) -> bool:
     try:
         if path.stat().st_size != shard.size:
             return False
-        _stream(shard, compare, workers)
+        _stream(shard, compare, pool)
     except (_Differs, FileNotFoundError):
         return False
     return True

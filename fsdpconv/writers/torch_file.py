@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fsdpconv.parallel import Workers
+from fsdpconv.parallel import ThreadPool
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.tensors.lazy import LazyTensor
@@ -64,7 +64,7 @@ class _Pickler:
         return _global("torch._utils", f"_rebuild_tensor_v{2 if typed else 3}") + arguments + pickle.REDUCE
 
 
-def write_torch_file(tree: Any, path: Path, workers: Workers) -> None:
+def write_torch_file(tree: Any, path: Path, workers: ThreadPool) -> None:
     """`tree` holds built-in containers and scalars, dtypes and lazy tensors."""
     pickler = _Pickler()
     data = pickle.PROTO + b"\x02" + pickler.encode(tree) + pickle.STOP

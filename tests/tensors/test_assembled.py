@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from fsdpconv.storage.store import Store
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.assembled import Piece, assemble
 from fsdpconv.tensors.boxes import tiling_fault
 from fsdpconv.tensors.dtypes import F32
@@ -34,8 +34,8 @@ def test_any_range_of_any_tiling_reads_as_in_torch(seed, tmp_path):
     shape = tuple(rng.randint(1, 7) for _ in range(rng.randint(1, 4)))
     whole = torch.rand(shape, generator=torch.Generator().manual_seed(seed))
     (tmp_path / "data").write_bytes(raw(whole))
-    with Store() as store:
-        stored = Stored(F32, shape, Blob(store.place("data").open(), 0, whole.nbytes))
+    with OpenFiles() as open_files:
+        stored = Stored(F32, shape, Blob(open_files.place("data").open(), 0, whole.nbytes))
         pieces = [Piece(box[0], stored.narrow(*box)) for box in random_tiling(rng, (0,) * len(shape), shape)]
         rng.shuffle(pieces)
         tensor = assemble("w", F32, shape, pieces, "")

@@ -13,8 +13,8 @@ from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import plural
 from fsdpconv.transforms import base_weights, casting, hub_names, ties
 from fsdpconv.transforms.lora.merged import MergedBias, MergedWeight
-from fsdpconv.transforms.lora.parts import Parts, Target
 from fsdpconv.transforms.lora.settings import Settings
+from fsdpconv.transforms.lora.split import PeftTensors, Target
 
 # Options under which the adapter is not a fixed B @ A for each module.
 _UNMERGEABLE = (
@@ -37,18 +37,18 @@ def _cannot(reason: str) -> UnsupportedError:
 
 
 def merge(
-    parts: Parts, settings: Settings, config: Config | None, load_base: Callable[[], Tensors], notes: Notes
+    peft: PeftTensors, settings: Settings, config: Config | None, load_base: Callable[[], Tensors], notes: Notes
 ) -> Tensors:
     if settings.fields.get("peft_type", "LORA") != "LORA":
         raise _cannot(f"it is of the type {settings.fields['peft_type']}")
     if option := next((option for option in _UNMERGEABLE if settings.fields.get(option)), None):
         raise _cannot(f"it uses {option}")
-    settings.tell_scales(parts, notes)
-    tensors = dict(parts.base) if parts.holds_base else _onto_published(parts, settings, config, load_base())
-    name_of = _published(None if parts.holds_base else config)
-    tensors |= {name_of(name): tensor for name, tensor in parts.saved.items()}
+    settings.tell_scales(peft, notes)
+    tensors = dict(peft.base) if peft.holds_base else _onto_published(peft, settings, config, load_base())
+    name_of = _published(None if peft.holds_base else config)
+    tensors |= {name_of(name): tensor for name, tensor in peft.saved.items()}
     packed = casting.quantized(tensors)
-    for target in parts.targets.values():
+    for target in peft.targets.values():
         name, scale = name_of(f"{target.name}.weight"), settings.scale(target)
         base = tensors.get(name)
         if name in packed or name.replace(".weight", ".qweight") in tensors or (base and not base.dtype.castable):
@@ -57,13 +57,13 @@ def merge(
             raise _cannot(f"there is no base weight {name}")
         transposed = _is_transposed(target, base, settings, config)
         tensors[name] = _as(MergedWeight(base, target, scale, transposed=transposed), base.dtype)
-        if added := target.parts.get("lora_B.bias"):
+        if added := target.factors.get("lora_B.bias"):
             bias = tensors.get(name_of(f"{target.name}.bias"))
-            if bias is None or bias.shape != added.shape or "lora_magnitude_vector" in target.parts:
+            if bias is None or bias.shape != added.shape or "lora_magnitude_vector" in target.factors:
                 raise _cannot(f"{target.name} has a lora_bias that its base layer has no place for")
             tensors[name_of(f"{target.name}.bias")] = _as(MergedBias(bias, added, scale), bias.dtype)
-    notes.tell(f"Merged LoRA into {plural(len(parts.targets), 'weight')}.")
-    if not any(_has_trained(target) for target in parts.targets.values()):
+    notes.tell(f"Merged LoRA into {plural(len(peft.targets), 'weight')}.")
+    if not any(_has_trained(target) for target in peft.targets.values()):
         notes.warn("The LoRA update is zero everywhere, as before training: the merged weights equal the base model's.")
     return tensors
 
@@ -80,29 +80,29 @@ def _has_trained(target: Target) -> bool:
     return all(factor.read().strip(b"\0") for factor in (target.up, target.down))
 
 
-def _onto_published(parts: Parts, settings: Settings, config: Config | None, base: Tensors) -> Tensors:
+def _onto_published(peft: PeftTensors, settings: Settings, config: Config | None, base: Tensors) -> Tensors:
     """The base model's weights, overlaid with the whole tensors that came with the adapter."""
     if str(init := settings.fields.get("init_lora_weights")).lower().startswith(_BASE_ALTERING_INITS):
         raise _cannot(f"init_lora_weights={init} changed the base weights, and the checkpoint does not hold them")
     name_of = _published(config)
-    touched = [name_of(name) for name in (*(f"{module}.weight" for module in parts.targets), *parts.base, *parts.saved)]
+    touched = [name_of(name) for name in (*(f"{module}.weight" for module in peft.targets), *peft.base, *peft.saved)]
     base = base_weights.spelled_like(base, touched)
     # Training only one of a tied pair leaves the other as the base model had it.
     if config and config.ties_head and any(roles.is_embedding(name) or roles.is_head(name) for name in touched):
         head = next(filter(roles.is_head, touched), name_of("lm_head.weight"))
-        embedding = roles.main_embedding(parts.base)
-        was_shared = embedding is not None and embedding.removesuffix(".weight") in parts.targets
+        embedding = roles.main_embedding(peft.base)
+        was_shared = embedding is not None and embedding.removesuffix(".weight") in peft.targets
         base = ties.with_head(
-            base | ({name_of(embedding): parts.base[embedding]} if embedding and was_shared else {}), head
+            base | ({name_of(embedding): peft.base[embedding]} if embedding and was_shared else {}), head
         )
-    return base | {name_of(name): tensor for name, tensor in parts.base.items()}
+    return base | {name_of(name): tensor for name, tensor in peft.base.items()}
 
 
 def _is_transposed(target: Target, base: LazyTensor, settings: Settings, config: Config | None) -> bool:
     """Whether the base weight is stored as (in, out), as embeddings and GPT-2's layers are."""
     outputs, inputs = target.up.shape[0], target.down.numel // target.rank
     flat = (base.shape[0], math.prod(base.shape[1:])) if len(base.shape) > 1 else ()
-    magnitude = target.parts.get("lora_magnitude_vector")
+    magnitude = target.factors.get("lora_magnitude_vector")
     fits = target.up.numel == outputs * target.rank and (magnitude is None or magnitude.numel == outputs)
     upright = fits and flat == (outputs, inputs) and not target.is_embedding
     turned = fits and base.shape == (inputs, outputs)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import LazyTensor
-from fsdpconv.transforms.lora.parts import Target
+from fsdpconv.transforms.lora.split import Target
 
 if TYPE_CHECKING:
     from fsdpconv.tensors.numeric import Array
@@ -37,7 +37,7 @@ class MergedWeight(LazyTensor):
         self._column_norms: Array | None = None
 
     def inputs(self) -> Sequence[LazyTensor]:
-        return (self.base, *self.target.parts.values())
+        return (self.base, *self.target.factors.values())
 
     def _state(self) -> dict[str, Array]:
         """Each thread keeps the factors of the one weight that it is working on, and its last tile."""
@@ -46,8 +46,8 @@ class MergedWeight(LazyTensor):
             up = _floats(self.target.up).reshape(-1, self.target.rank)
             left, right = (down.T, up.T) if self.transposed else (up, down)
             _threads.state = {"left": left, "right": right}
-            if "lora_magnitude_vector" in self.target.parts:
-                _threads.state["magnitude"] = _floats(self.target.parts["lora_magnitude_vector"])
+            if "lora_magnitude_vector" in self.target.factors:
+                _threads.state["magnitude"] = _floats(self.target.factors["lora_magnitude_vector"])
             _threads.owner, _threads.tile = self, (-1, None)
         state: dict[str, Array] = _threads.state
         return state

@@ -10,7 +10,7 @@ from fsdpconv.model.side_files import Folder
 from fsdpconv.notes import Notes
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
-from fsdpconv.transforms.lora.parts import Parts, Target
+from fsdpconv.transforms.lora.split import PeftTensors, Target
 
 _FILES = ("adapter_config.json", "lora_train_meta.json")
 
@@ -53,8 +53,8 @@ class Settings:
             )
         return float(alpha) / (math.sqrt(target.rank) if self.fields.get("use_rslora") else target.rank)
 
-    def tell_scales(self, parts: Parts, notes: Notes) -> None:
-        scales = sorted({self.scale(target) for target in parts.targets.values()})
+    def tell_scales(self, peft: PeftTensors, notes: Notes) -> None:
+        scales = sorted({self.scale(target) for target in peft.targets.values()})
         formula = "alpha / sqrt(r)" if self.fields.get("use_rslora") else "alpha / r"
         assumed = (
             "" if "peft_type" in self.fields else " If it was trained with rsLoRA or alpha patterns, use --lora-config."

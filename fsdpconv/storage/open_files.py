@@ -20,7 +20,7 @@ def is_url(location: PathLike) -> bool:
     return _URL.match(os.fspath(location)) is not None
 
 
-class Store:
+class OpenFiles:
     """Hands out places, and remembers the files opened through them."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Store:
             for file in self.files:
                 file.close()
 
-    def __enter__(self) -> Store:
+    def __enter__(self) -> OpenFiles:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -20,22 +20,22 @@ _UNKNOWN = re.compile(r"\.(lora_\w+|ia3_l|trainable_tokens_\w+|token_adapter|had
 
 @dataclass
 class Target:
-    """One module's adapter. `parts` are named as in an adapter file, such as `lora_A.weight`."""
+    """One module's adapter. `factors` are named as in an adapter file, such as `lora_A.weight`."""
 
     name: str
-    parts: Tensors
+    factors: Tensors
 
     @property
     def is_embedding(self) -> bool:
-        return "lora_embedding_A" in self.parts
+        return "lora_embedding_A" in self.factors
 
     @property
     def down(self) -> LazyTensor:
-        return self.parts["lora_embedding_A" if self.is_embedding else "lora_A.weight"]
+        return self.factors["lora_embedding_A" if self.is_embedding else "lora_A.weight"]
 
     @property
     def up(self) -> LazyTensor:
-        return self.parts["lora_embedding_B" if self.is_embedding else "lora_B.weight"]
+        return self.factors["lora_embedding_B" if self.is_embedding else "lora_B.weight"]
 
     @property
     def rank(self) -> int:
@@ -43,7 +43,7 @@ class Target:
 
 
 @dataclass
-class Parts:
+class PeftTensors:
     targets: dict[str, Target] = field(default_factory=dict)
     base: Tensors = field(default_factory=dict)
     """The tensors that are no part of an adapter, under the base model's names."""
@@ -68,8 +68,8 @@ def has_adapters(tensors: Tensors) -> bool:
     )
 
 
-def split(tensors: Tensors) -> Parts:
-    parts = Parts()
+def split_peft(tensors: Tensors) -> PeftTensors:
+    peft = PeftTensors()
     found: dict[str, Tensors] = defaultdict(dict)
     adapters = set()
     for stored, tensor in tensors.items():
@@ -81,13 +81,13 @@ def split(tensors: Tensors) -> Parts:
             found[match[1]][match[2]] = tensor
             adapters.add(match[3])
         elif match := _SAVED.fullmatch(name):
-            parts.saved[f"{match[1]}.{match[3]}"] = tensor
-            parts.saved_modules.add(match[1])
+            peft.saved[f"{match[1]}.{match[3]}"] = tensor
+            peft.saved_modules.add(match[1])
             adapters.add(match[2])
         elif _UNKNOWN.search(name) or name.count(".base_layer.") > 1:
             raise UnsupportedError(f"{stored} belongs to a kind of adapter that is not PEFT's LoRA. Use --lora keep.")
         else:
-            parts.base[name.replace(".base_layer.", ".").replace(".original_module.", ".")] = tensor
+            peft.base[name.replace(".base_layer.", ".").replace(".original_module.", ".")] = tensor
     if len(named := sorted(filter(None, adapters))) > 1:
         raise UnsupportedError(
             f"The checkpoint holds several adapters ({some(named)}), and which were active is not stored. Use --lora "
@@ -95,15 +95,15 @@ def split(tensors: Tensors) -> Parts:
         )
     if not found:
         raise UnsupportedError("This is a PEFT model without LoRA tensors. Use --lora keep to write it as stored.")
-    parts.targets = {name: _checked(Target(name, members)) for name, members in found.items()}
-    return parts
+    peft.targets = {name: _checked(Target(name, members)) for name, members in found.items()}
+    return peft
 
 
 def _checked(target: Target) -> Target:
     pair = {"lora_embedding_A", "lora_embedding_B"} if target.is_embedding else {"lora_A.weight", "lora_B.weight"}
-    if not pair <= target.parts.keys():
+    if not pair <= target.factors.keys():
         raise DamagedError(
-            f"{target.name} has only {some(target.parts)} of its LoRA pair. The other half was not saved."
+            f"{target.name} has only {some(target.factors)} of its LoRA pair. The other half was not saved."
         )
     if min(len(target.down.shape), len(target.up.shape)) < 2 or not target.rank or target.up.shape[1] != target.rank:
         raise DamagedError(

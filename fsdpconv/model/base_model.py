@@ -8,7 +8,7 @@ from fsdpconv.readers.checkpoint import Candidate
 from fsdpconv.readers.file_groups import resolve_series
 from fsdpconv.readers.locate import candidates_in
 from fsdpconv.storage.base import Place
-from fsdpconv.storage.store import PathLike, Store
+from fsdpconv.storage.open_files import OpenFiles, PathLike
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*(@[\w./-]+)?")
 _WEIGHTS = re.compile(r"(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
@@ -18,16 +18,16 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "
 class BaseModel:
     """What `--model` names. A Hub model's small files are downloaded; its weights are only ever read by range."""
 
-    def __init__(self, name: PathLike, store: Store) -> None:
-        self.name, self._store = os.fspath(name), store
-        self.folder = store.place(name)
+    def __init__(self, name: PathLike, open_files: OpenFiles) -> None:
+        self.name, self._open_files = os.fspath(name), open_files
+        self.folder = open_files.place(name)
         self.on_hub = False
         if self.folder.is_file() and self.folder.name == "config.json":
             self.folder = self.folder.parent
         elif not self.folder.is_dir():
             if self.folder.is_file() or not _HUB_ID.fullmatch(self.name):
                 raise SourceError(f"--model {self.name} is not a folder. Give the base model's folder or its Hub id.")
-            self.folder, self.on_hub = store.place(self._download()), True
+            self.folder, self.on_hub = open_files.place(self._download()), True
 
     def _download(self) -> str:
         from huggingface_hub import snapshot_download
@@ -53,7 +53,7 @@ class BaseModel:
         local = _published_weights(self.folder)
         if not self.on_hub or (local and local.files and not resolve_series(local)[2]):
             return local
-        return _published_weights(self._store.place(f"hf://{self.name}"))
+        return _published_weights(self._open_files.place(f"hf://{self.name}"))
 
 
 def _published_weights(folder: Place) -> Candidate | None:
