@@ -23,3 +23,9 @@ class Notes:
             self.warnings.append(message)
             if not self.quiet:
                 LOG.warning("%s", message)
+
+    def take_over(self, other: "Notes") -> None:
+        for message in other.decisions:
+            self.tell(message)
+        for message in other.warnings:
+            self.warn(message)

@@ -36,7 +36,7 @@ def prepare(source: Source, *, read_replicas: bool = True, naming_config: Config
         if not edits.awaits_names:
             spot_check(tensors.values())
         if prepared.is_model and options.names == "hub":
-            published = source.checkpoint.format == "safetensors"
+            published = source.checkpoint.published
             tensors = hub_names.to_hub(tensors, source.config or naming_config, notes, published=published)
         if prepared.is_model:
             tensors = _beside_base(tensors, source, edits)

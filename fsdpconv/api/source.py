@@ -6,7 +6,7 @@ from functools import cached_property
 
 from fsdpconv.api.options import Options, Sources, source_list
 from fsdpconv.errors import AmbiguousError, Error, SourceError, UnsupportedError
-from fsdpconv.flat import cutting, order, self_described
+from fsdpconv.flat import cutting, order
 from fsdpconv.flat.layout import Entry, FlatLayout
 from fsdpconv.flat.layout_sources import load_layout
 from fsdpconv.flat.units import Unit, find_units, is_flat
@@ -15,9 +15,10 @@ from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
 from fsdpconv.model.meta import build_model
 from fsdpconv.notes import Notes
-from fsdpconv.readers.checkpoint import Candidate, dotted
-from fsdpconv.readers.locate import locate
-from fsdpconv.readers.subtrees import OPTIMIZER, Selection, select_key, select_weights, top_keys
+from fsdpconv.readers.checkpoint import dotted
+from fsdpconv.readers.finding.locate import locate
+from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.subtrees import Selection, select, select_weights
 from fsdpconv.readers.wrappers import ddp_prefix, strip_wrappers, unwrapped
 from fsdpconv.storage.base import Place, SourceFile
 from fsdpconv.storage.open_files import OpenFiles
@@ -39,29 +40,15 @@ class Source:
         self, sources: Sources, options: Options, open_files: OpenFiles, notes: Notes, output: Place | None = None
     ) -> None:
         self.options, self.open_files, self.notes = options, open_files, notes
-        located = locate([open_files.place(path) for path in source_list(sources)], notes, options.key, output)
-        self.candidate, self.checkpoint = located.candidate, located.checkpoint
+        self.candidate = locate([open_files.place(path) for path in source_list(sources)], notes, options.key, output)
+        self.checkpoint = self.candidate.read(notes)
         # Of the checkpoint's files only: each machine has its own copy of the Hub cache, with its own timestamps.
         self.recipe: list[object] = [_versions(open_files.files)]
         """What decides the values, besides the options."""
 
     @cached_property
     def selection(self) -> Selection:
-        key = self.options.key
-        if key is None:
-            return select_weights(self.checkpoint, self.candidate, self.notes)
-        selection = select_key(self.checkpoint, key.strip(".") or ".")
-        if selection is None and OPTIMIZER.search(key):
-            # Trainers call it optimizer, optim or opt, or give it files of its own.
-            rest = key.partition(".")[2]
-            spelled = [name for name in top_keys(self.checkpoint) if OPTIMIZER.search(name)]
-            if len(spelled) == 1 or "param_groups" in top_keys(self.checkpoint):
-                selection = select_key(self.checkpoint, ".".join(filter(None, (*spelled[:1], rest))) or ".")
-        if selection is None:
-            paths = (*self.checkpoint.tensors, *self.checkpoint.values)
-            subtrees = dict.fromkeys(dotted(path[:-1][:2]) or "." for path in paths)
-            raise AmbiguousError(f"{self.candidate} has nothing under --key '{key}'. It has: {some(subtrees, 12)}.")
-        return selection
+        return select(self.checkpoint, self.options.key, self.candidate, self.notes)
 
     @cached_property
     def base(self) -> BaseModel | None:
@@ -85,10 +72,9 @@ class Source:
         if self.selection.is_training_state:
             return tensors
         self._account_for_values()
-        restored = self_described.restore(tensors, self.checkpoint)
-        if restored or any(map(is_flat, tensors)):
+        if any(map(is_flat, tensors)):
             mark_as_beside_shards(tensors.values())
-        return unwrapped(restored or tensors)
+        return unwrapped(tensors)
 
     def _account_for_values(self) -> None:
         """Whatever is no tensor is left out, which must not hide a weight."""
@@ -204,7 +190,7 @@ class Source:
         found = self._base_weights
         if found is None:
             return {}
-        checkpoint = found.read(found, Notes(quiet=True))
+        checkpoint = found.read()
         if checkpoint.problems:
             raise checkpoint.problems[0]
         tensors = select_weights(checkpoint, found, Notes(quiet=True)).named()

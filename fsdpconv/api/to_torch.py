@@ -14,7 +14,7 @@ from fsdpconv.errors import OutputError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.readers.checkpoint import KeyPath, Position, dotted
-from fsdpconv.readers.file_groups import names_a_rank
+from fsdpconv.readers.series.file_names import names_a_rank
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.dtypes import BY_TORCH
 from fsdpconv.tensors.lazy import LazyTensor, Tensors

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from fsdpconv.errors import AmbiguousError, DamagedError
 from fsdpconv.flat.layout import Entry
-from fsdpconv.flat.units import SAVE_PROPERLY, Unit
+from fsdpconv.flat.units import Unit
+from fsdpconv.readers.slices import SAVE_PROPERLY
 from fsdpconv.tensors.copies import Copies, copies_of
 from fsdpconv.tensors.dtypes import BF16, F16, F32, F64
 from fsdpconv.tensors.lazy import LazyTensor, Tensors

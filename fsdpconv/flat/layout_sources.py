@@ -13,7 +13,7 @@ from fsdpconv.containers.torch_file import has_torch_magic
 from fsdpconv.errors import Error, SourceError, UnsupportedError
 from fsdpconv.flat.layout import Entry, FlatLayout
 from fsdpconv.notes import Notes
-from fsdpconv.readers.locate import locate
+from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.subtrees import select_weights
 from fsdpconv.readers.wrappers import unwrapped
 from fsdpconv.storage.base import Place
@@ -45,7 +45,7 @@ def load_layout(specification: str, open_files: OpenFiles) -> FlatLayout:
 
 def _reference(place: Place) -> FlatLayout:
     notes = Notes(quiet=True)
-    checkpoint = locate([place], notes).checkpoint
+    checkpoint = locate([place], notes).read()
     if not checkpoint.ordered or checkpoint.files > 1:
         raise UnsupportedError(f"--layout {place} is one of several files. A reference must be one whole state dict.")
     first_names: dict[object, str] = {}

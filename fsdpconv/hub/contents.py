@@ -6,8 +6,8 @@ from fsdpconv.containers.safetensors_file import open_safetensors
 from fsdpconv.errors import DamagedError, Error, SourceError
 from fsdpconv.model import side_files
 from fsdpconv.notes import Notes
-from fsdpconv.readers import safetensors
-from fsdpconv.readers.locate import locate
+from fsdpconv.readers.finding.locate import locate
+from fsdpconv.readers.formats import candidates_in
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
 from fsdpconv.writers.plan import ADAPTER, ADAPTER_CONFIG, INDEX, SINGLE, is_weight_file
@@ -45,13 +45,13 @@ def _weights(folder: Place, names: list[str]) -> list[str]:
         raise SourceError(
             f"{folder} is not converted. Run `fsdpconv to-safetensors {shlex.quote(str(folder))} OUT`; push OUT."
         )
-    candidates = safetensors.find(folder, names)
+    candidates = candidates_in(folder, names)
     if len(candidates) > 1:
         raise DamagedError(
             f"{folder} holds several sets of weights ({some(c.place.name for c in candidates)}), and loaders differ "
             "in which they take. Remove the stale one."
         )
-    checkpoint = safetensors.read(candidates[0], Notes(quiet=True))
+    checkpoint = candidates[0].read()
     if checkpoint.problems:
         raise checkpoint.problems[0]
     if ADAPTER in names:

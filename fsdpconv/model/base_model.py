@@ -4,9 +4,9 @@ import os
 import re
 
 from fsdpconv.errors import SourceError
-from fsdpconv.readers.checkpoint import Candidate
-from fsdpconv.readers.file_groups import resolve_series
-from fsdpconv.readers.locate import candidates_in
+from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.formats import candidates_in
+from fsdpconv.readers.series.grouping import resolve_series
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 
@@ -51,11 +51,11 @@ class BaseModel:
     def weights(self) -> Candidate | None:
         """The files that from_pretrained would load. A Hub model's are local if they happen to be in the cache."""
         local = _published_weights(self.folder)
-        if not self.on_hub or (local and local.files and not resolve_series(local)[2]):
+        if not self.on_hub or (local and local.files and not resolve_series(local).problems):
             return local
         return _published_weights(self._open_files.place(f"hf://{self.name}"))
 
 
 def _published_weights(folder: Place) -> Candidate | None:
     found = [c for c in candidates_in(folder, folder.listing()[1]) if _WEIGHTS.fullmatch(c.place.name)]
-    return min(found, key=lambda c: ("safetensors" not in c.pattern, c.index is not None), default=None)
+    return min(found, key=lambda c: (not c.format.is_output, c.index is not None), default=None)

@@ -9,7 +9,7 @@ from fsdpconv import jsonfile
 from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
 from fsdpconv.notes import Notes
-from fsdpconv.readers.checkpoint import Candidate
+from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
 
 CONFIG = "config.json"

@@ -1,1 +1,1 @@
-"""Finding a checkpoint, and one reader a format."""
+"""Finding a checkpoint (`finding/`), reading it (a folder for each format), and picking out its weights."""

@@ -1,4 +1,4 @@
-"""What every reader takes, and what it returns."""
+"""What every reader returns."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fsdpconv.errors import DamagedError, Error
-from fsdpconv.notes import Notes
-from fsdpconv.storage.base import Place
 from fsdpconv.tensors.lazy import LazyTensor
 
 KeyPath = tuple[str | int, ...]
@@ -52,35 +50,8 @@ class Checkpoint:
     """Whether `tensors` is in the order in which the model listed them."""
     shapes_inferred: bool = False
     """Whether global shapes were added up from the shards, so that a lost last rank would not show."""
-
-
-@dataclass(eq=False)
-class Candidate:
-    """Files that may be one checkpoint, going by their names."""
-
-    read: Callable[[Candidate, Notes], Checkpoint]
-    pattern: str
-    """The file names with the rank or shard number masked."""
-    folders: list[Place]
-    files: list[Place]
-    sharded: bool
-    whole_folder: bool = False
-    index: Place | None = None
-    named: list[Place] = field(default_factory=list)
-    """The files that the user pointed at."""
-    subpath: tuple[str, ...] = ()
-    """The folders between SRC and the files."""
-
-    @property
-    def place(self) -> Place:
-        """What to pass as SRC to get this candidate."""
-        if self.whole_folder:
-            return self.folders[0]
-        return self.index or (self.named or self.files)[0]
-
-    def __str__(self) -> str:
-        several = len(self.files) > 1 and not (self.whole_folder or self.named)
-        return str(self.folders[0] if several else self.place)
+    published: bool = False
+    """Whether the files are of the kind that save_pretrained writes, so that their names are taken to be final."""
 
 
 def contained(name: object, where: object) -> str:

@@ -5,13 +5,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fsdpconv.errors import AmbiguousError, DamagedError
+from fsdpconv.errors import AmbiguousError, DamagedError, Error
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import some
 
 _T = TypeVar("_T")
+# model, module, net, state_dict, fsdp_model_state_dict
 _MODEL_KEY = re.compile(
     r"(fsdp_?|sharded_?)?(model|module|net|network)(_?(state|sd|weights)(_?dict)?)?|state_?dict|weights", re.I
 )
@@ -22,9 +23,11 @@ _BOOKKEEPING = re.compile(
     r"callbacks|loops|metrics|args|hyper_parameters|param_groups)([_0-9]|$)",
     re.I,
 )
+# step, epoch, best_val_loss, cuda_rng_state
 _COUNTER = re.compile(
     r"(global_|train_)?(step|epoch|iter|iteration)s?|(best_|train_|val_)*(loss|acc|accuracy)|\w*rng(_states?)?", re.I
 )
+# Training state in a checkpoint that records no nesting, such as optimizer.state.exp_avg.decoder.weight
 _FLATTENED_STATE = re.compile(r"(chained_[0-9]+\.)?optim(izer)?\.(state|param_groups|distributed)\b|rng_state/")
 _PARAMETER = re.compile(r"(weight|bias|flat_param)$")
 _MOMENT = re.compile(r"(^|\.)(exp_avg|exp_avg_sq|momentum_buffer|square_avg)$")
@@ -69,57 +72,80 @@ def _root_of(parents: KeyPath) -> KeyPath:
 
 def weight_groups(checkpoint: Checkpoint) -> dict[KeyPath, list[KeyPath]]:
     """The sub-trees that may be a model, each with the paths of its tensors."""
-    optimizers = {path[:-1] for path in (*checkpoint.values, *checkpoint.tensors) if path[-1:] == ("param_groups",)}
-    optimizers |= {path[: path.index("param_groups")] for path in checkpoint.values if "param_groups" in path}
-    by_parent: dict[KeyPath, list[KeyPath]] = defaultdict(list)
+    optimizers = _optimizer_roots(checkpoint)
+    by_container: dict[KeyPath, list[KeyPath]] = defaultdict(list)
     for path in checkpoint.tensors:
-        by_parent[path[:-1]].append(path)
+        by_container[path[:-1]].append(path)
     groups: dict[KeyPath, list[KeyPath]] = defaultdict(list)
-    for parents, paths in by_parent.items():
-        if not any(step == "state" and parents[:n] in optimizers for n, step in enumerate(parents)):
-            if parents and any(map(_is_training_state, paths[:4])):
-                continue
-            groups[_root_of(parents)] += [path for path in paths if parents or not _is_training_state(path)]
+    for container, paths in by_container.items():
+        if any(step == "state" and container[:depth] in optimizers for depth, step in enumerate(container)):
+            continue
+        if not container:  # The top level may mix weights with other state.
+            groups[()] += [path for path in paths if not _is_training_state(path)]
+        elif not any(map(_is_training_state, paths[:4])):
+            groups[_root_of(container)] += paths
     likely = {
         root: paths
         for root, paths in groups.items()
-        if any(_looks_like_weight(p, checkpoint.tensors[p]) for p in paths)
+        if any(_looks_like_weight(path, checkpoint.tensors[path]) for path in paths)
     }
     return likely or {root: paths for root, paths in groups.items() if paths}
 
 
+def _optimizer_roots(checkpoint: Checkpoint) -> set[KeyPath]:
+    """An optimizer's state dict shows by its `param_groups`, whatever it is called."""
+    roots = {path[:-1] for path in checkpoint.tensors if path[-1:] == ("param_groups",)}
+    return roots | {path[: path.index("param_groups")] for path in checkpoint.values if "param_groups" in path}
+
+
 def select_weights(checkpoint: Checkpoint, where: object, notes: Notes) -> Selection:
+    """The sub-tree that is the model, where the user named none."""
     groups = weight_groups(checkpoint)
     if not groups:
-        if checkpoint.problems:
-            raise checkpoint.problems[0]
-        if not checkpoint.tensors:
-            raise DamagedError(f"{where} holds no tensors, or only inside objects of classes that are not modules.")
-        raise AmbiguousError(
-            f"{where} holds no model weights, only optimizer or other training state ({some(top_keys(checkpoint))}). "
-            "The weights are usually in a folder or file beside it. To export this state itself, name it with --key."
-        )
-    roots = [root for root in groups if not _AVERAGE.search(dotted(root))] or list(groups)
-    preferred = [root for root in roots if _is_named_a_model(root, groups[root])] or roots
-    if len(preferred) > 1:
-        raise AmbiguousError(
-            f"{where} holds several sets of weights: {some((dotted(root) or '.' for root in groups), 10)}. "
-            "Choose one with --key ('.' is the top level)."
-        )
-    root = preferred[0]
-    if others := [dotted(other) or "." for other in groups if other != root]:
-        notes.warn(
-            f"Took the weights under '{dotted(root) or '.'}', and left out {some(others)}. --key chooses others."
-        )
+        raise _why_no_weights(checkpoint, where)
+    root = _choose_root(groups, where, notes)
     tensors = {path[len(root) :]: checkpoint.tensors[path] for path in groups[root]}
     # In a file of weights alone, a tensor named `step` is one of the model's buffers.
-    if not root and (checkpoint.values or len(tensors) < len(checkpoint.tensors)):
-        counters = [path for path in tensors if _COUNTER.fullmatch(dotted(path))]
-        tensors = {path: tensor for path, tensor in tensors.items() if path not in counters} or tensors
-        if counters:
-            notes.tell(f"Left out {some(map(dotted, counters))} as training state. --key . keeps the whole top level.")
+    has_other_state = bool(checkpoint.values) or len(tensors) < len(checkpoint.tensors)
+    if not root and has_other_state:
+        tensors = _without_counters(tensors, notes)
     values = {path[-1:]: value for path, value in checkpoint.values.items() if path and path[:-1] == root}
     return Selection(dotted(root), tensors, values, checkpoint.module_order.get(root, []), False)
+
+
+def _why_no_weights(checkpoint: Checkpoint, where: object) -> Error:
+    if checkpoint.problems:
+        return checkpoint.problems[0]
+    if not checkpoint.tensors:
+        return DamagedError(f"{where} holds no tensors, or only inside objects of classes that are not modules.")
+    return AmbiguousError(
+        f"{where} holds no model weights, only optimizer or other training state ({some(top_keys(checkpoint))}). "
+        "The weights are usually in a folder or file beside it. To export this state itself, name it with --key."
+    )
+
+
+def _choose_root(groups: dict[KeyPath, list[KeyPath]], where: object, notes: Notes) -> KeyPath:
+    """The trained weights go before an average of them, and a sub-tree that is named like a model before others."""
+    roots = [root for root in groups if not _AVERAGE.search(dotted(root))] or list(groups)
+    preferred = [root for root in roots if _is_named_a_model(root, groups[root])] or roots
+    keys = {root: dotted(root) or "." for root in groups}
+    if len(preferred) > 1:
+        raise AmbiguousError(
+            f"{where} holds several sets of weights: {some(keys.values(), 10)}. "
+            "Choose one with --key ('.' is the top level)."
+        )
+    chosen = keys.pop(preferred[0])
+    if keys:
+        notes.warn(f"Took the weights under '{chosen}', and left out {some(keys.values())}. --key chooses others.")
+    return preferred[0]
+
+
+def _without_counters(tensors: dict[KeyPath, LazyTensor], notes: Notes) -> dict[KeyPath, LazyTensor]:
+    counters = [path for path in tensors if _COUNTER.fullmatch(dotted(path))]
+    if not counters or len(counters) == len(tensors):
+        return tensors
+    notes.tell(f"Left out {some(map(dotted, counters))} as training state. --key . keeps the whole top level.")
+    return {path: tensor for path, tensor in tensors.items() if path not in counters}
 
 
 def _is_named_a_model(root: KeyPath, paths: list[KeyPath]) -> bool:
@@ -147,7 +173,7 @@ def _below(entries: dict[KeyPath, _T], key: str) -> dict[KeyPath, _T]:
     return found
 
 
-def select_key(checkpoint: Checkpoint, key: str) -> Selection | None:
+def _select_key(checkpoint: Checkpoint, key: str) -> Selection | None:
     """The sub-tree at a dotted path; `.` is the top level."""
     if key == ".":
         weights_only = weight_groups(checkpoint).get(())
@@ -168,3 +194,26 @@ def select_key(checkpoint: Checkpoint, key: str) -> Selection | None:
     like_weights = sum(t in weights or _PARAMETER.search(dotted(path[-1:])) is not None for path, t in tensors.items())
     is_state = 2 * like_weights <= len(tensors)
     return Selection(key, tensors, values, _below(checkpoint.module_order, key).get((), []), is_state)
+
+
+def select(checkpoint: Checkpoint, key: str | None, where: object, notes: Notes) -> Selection:
+    """The sub-tree that --key names, or else the model's weights."""
+    if key is None:
+        return select_weights(checkpoint, where, notes)
+    selection = _select_key(checkpoint, key.strip(".") or ".")
+    if selection is None and OPTIMIZER.search(key):
+        selection = _select_optimizer(checkpoint, key.partition(".")[2])
+    if selection is None:
+        subtrees = dict.fromkeys(dotted(path[:-1][:2]) or "." for path in (*checkpoint.tensors, *checkpoint.values))
+        raise AmbiguousError(f"{where} has nothing under --key '{key}'. It has: {some(subtrees, 12)}.")
+    return selection
+
+
+def _select_optimizer(checkpoint: Checkpoint, inner_key: str) -> Selection | None:
+    """Trainers call it optimizer, optim or opt, or give it files of its own, in which it is the top level."""
+    keys = top_keys(checkpoint)
+    spellings = [key for key in keys if OPTIMIZER.search(key)]
+    if len(spellings) != 1 and "param_groups" not in keys:
+        return None
+    steps = [step for step in (*spellings[:1], inner_key) if step]
+    return _select_key(checkpoint, ".".join(steps) or ".")

@@ -1,9 +1,11 @@
 """A tensor that several ranks stored."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
-from fsdpconv.tensors.lazy import LazyTensor, same_bytes
+from fsdpconv.tensors.assembled import Piece
+from fsdpconv.tensors.lazy import LazyTensor, Shape, same_bytes
 from fsdpconv.tensors.stored import Leaf
 
 
@@ -70,3 +72,25 @@ def mark_as_beside_shards(tensors: Iterable[LazyTensor]) -> None:
 
 def copies_of(tensor: LazyTensor) -> Sequence[tuple[int, LazyTensor]]:
     return tensor.copies if isinstance(tensor, Copies) else [(0, tensor)]
+
+
+def one_or_copies(copies: Sequence[tuple[int, LazyTensor]], kind: CopyKind) -> LazyTensor:
+    return copies[0][1] if len(copies) == 1 else Copies(copies, kind)
+
+
+def merge_replicas(pieces: Iterable[Piece], plain_shape: Shape | None = None) -> list[Piece]:
+    """One piece for each box, however many ranks stored it.
+
+    Where plain tensors are stored as shards are, `plain_shape` is the size of a box that is such a tensor.
+    """
+    firsts: dict[tuple[Shape, Shape], Piece] = {}
+    repeats: dict[tuple[Shape, Shape], list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        box = piece.offsets, piece.tensor.shape
+        if firsts.setdefault(box, piece) is not piece:
+            repeats[box].append(piece)
+    for box, others in repeats.items():
+        copies = [(piece.rank or 0, piece.tensor) for piece in (firsts[box], *others)]
+        kind = CopyKind.BESIDE_SHARDS if box[1] == plain_shape else CopyKind.REPLICAS
+        firsts[box] = firsts[box]._replace(tensor=Copies(copies, kind))
+    return list(firsts.values())

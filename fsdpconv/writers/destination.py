@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fsdpconv.errors import OutputError
 from fsdpconv.model.side_files import CONFIG, is_side_file
-from fsdpconv.readers.locate import holds_shards
+from fsdpconv.readers.finding.search import holds_shards
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.writers import disk
 from fsdpconv.writers.plan import ADAPTER, ADAPTER_CONFIG, INDEX, SINGLE, Plan, is_weight_file

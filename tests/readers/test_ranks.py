@@ -11,7 +11,7 @@ from torch.distributed.tensor._utils import _compute_local_shape_and_global_offs
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import fsdpconv
-from fsdpconv.readers import placements
+from fsdpconv.readers.pickles import placements
 from tests.support.common import assert_matches_case, assert_same, on_gloo, read_folder
 
 

@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from fsdpconv.notes import Notes
-from fsdpconv.readers.checkpoint import Candidate, Checkpoint, dotted
-from fsdpconv.readers.file_groups import is_i_of_n, names_a_rank, require_promised, resolve_series
-from fsdpconv.readers.merging import RankFile, load_each, merge
+from fsdpconv.readers.checkpoint import Checkpoint, dotted
+from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.series.file_names import is_i_of_n, names_a_rank
+from fsdpconv.readers.series.grouping import require_promised, resolve_series
+from fsdpconv.readers.series.merging import load_each, merge
+from fsdpconv.readers.series.rank_file import RankFile
 from fsdpconv.storage.base import Place
 
 _SLICED = re.compile(r"flat_param|_fsdp_shard|shard_metadata")
@@ -17,11 +21,11 @@ def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankF
     load = cache(load)
     named = candidate.named
     if len(named) > 1 or (named and not candidate.index and _stands_alone(load(named[0]))):
-        candidate.files = named
+        candidate = replace(candidate, files=list(named))
     places, promised, problems = resolve_series(candidate)
     files, unopened = load_each(places, load)
     if any(file.sharded for file in files):
-        format = "torch-ranks"
+        format += "-ranks"
     checkpoint = merge(format, files, problems + unopened, notes)
     require_promised(checkpoint, promised, candidate.index)
     if len(places) == 1 and names_a_rank(places[0]) and _stands_alone(files[0]):

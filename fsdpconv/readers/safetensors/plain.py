@@ -1,27 +1,24 @@
 """Ordinary safetensors files: a Hugging Face folder, or a single file."""
 
-from fsdpconv.containers.safetensors_file import open_safetensors
+from fsdpconv.containers.safetensors_file import has_safetensors_magic, open_safetensors
 from fsdpconv.errors import DamagedError
 from fsdpconv.notes import Notes
-from fsdpconv.readers import rank_safetensors
-from fsdpconv.readers.checkpoint import Candidate, Checkpoint
-from fsdpconv.readers.file_groups import INDEX_SUFFIX, group_files
-from fsdpconv.readers.merging import RankFile
-from fsdpconv.readers.series import read_series
+from fsdpconv.readers.checkpoint import Checkpoint
+from fsdpconv.readers.format import Candidate, Format
+from fsdpconv.readers.series.grouping import INDEX_SUFFIX, group_files
+from fsdpconv.readers.series.rank_file import RankFile
+from fsdpconv.readers.series.reading import read_series
 from fsdpconv.storage.base import Place
 
 
-def find(folder: Place, names: list[str]) -> list[Candidate]:
+def _claim(folder: Place, names: list[str]) -> list[Candidate]:
     ours = [name for name in names if name.removesuffix(INDEX_SUFFIX).endswith(".safetensors")]
-    plain = [name for name in ours if not rank_safetensors.NAME.fullmatch(name)]
-    if len(plain) < len(ours):  # The writer may leave an index for the files that consolidation would make.
-        plain = plain if any(name.endswith(".safetensors") for name in plain) else []
-    return group_files(folder, plain, read)
+    return group_files(SAFETENSORS, folder, ours)
 
 
-def read(candidate: Candidate, notes: Notes) -> Checkpoint:
+def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     checkpoint = read_series("safetensors", candidate, _load, notes)
-    checkpoint.ordered = False
+    checkpoint.ordered, checkpoint.published = False, True
     return checkpoint
 
 
@@ -33,3 +30,6 @@ def _load(place: Place) -> RankFile:
             "and put the other ranks' files beside it."
         )
     return RankFile(place, {(name,): tensor for name, tensor in opened.tensors.items()})
+
+
+SAFETENSORS = Format("safetensors", _claim, _read, has_safetensors_magic, is_output=True)

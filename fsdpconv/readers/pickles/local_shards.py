@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from array import array
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fsdpconv import limits
@@ -12,40 +11,16 @@ from fsdpconv.containers.torch_file import TorchFile
 from fsdpconv.containers.torch_tensors import dtype_named, naturals, plain_tensor, subclass_of, unsupported, unwrap
 from fsdpconv.containers.unpickler import Record, fields_of, kind_of
 from fsdpconv.errors import DamagedError, Error
-from fsdpconv.readers import placements
-from fsdpconv.readers.placements import Cut
+from fsdpconv.readers.pickles import placements
+from fsdpconv.readers.pickles.placements import Cut
+from fsdpconv.readers.series.rank_file import LocalShards, Membership
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.computed import REDUCTIONS
-from fsdpconv.tensors.dtypes import U8, DType
+from fsdpconv.tensors.dtypes import U8
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
 from fsdpconv.tensors.stored import Stored
 
 _MOST_BOXES = 1 << 12
-
-
-class Membership(NamedTuple):
-    """What a tensor tells of the job that saved it."""
-
-    rank: int
-    world: int
-    holders: frozenset[int] | None
-    """The ranks that hold this tensor, where the file says."""
-
-
-@dataclass
-class LocalShards:
-    dtype: DType
-    shape: Shape
-    membership: Membership | None
-    scheme: str
-    """How the tensor is spread, in words. Equal on all ranks of one run."""
-    boxes: list[tuple[Shape, LazyTensor]] = field(default_factory=list)
-    reduction: str | None = None
-    term: Shape = ()
-    terms: int = 1
-    """For Partial placements: how the ranks' terms combine, which one this is, and how many there are."""
-    order_in_doubt: bool = False
-    error: Error | None = None
 
 
 class _Mesh(NamedTuple):

@@ -2,39 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from fsdpconv import limits
 from fsdpconv.errors import AmbiguousError, DamagedError, Error
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
-from fsdpconv.readers.file_groups import is_i_of_n, names_a_rank, numbered, stated_world
-from fsdpconv.readers.local_shards import LocalShards, Membership
+from fsdpconv.readers.series.file_names import is_i_of_n, names_a_rank, numbered, stated_world
+from fsdpconv.readers.series.rank_file import LocalShards, RankFile
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.assembled import Piece, assemble
 from fsdpconv.tensors.computed import Reduced
-from fsdpconv.tensors.copies import Copies, CopyKind
+from fsdpconv.tensors.copies import CopyKind, merge_replicas, one_or_copies
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
 from fsdpconv.text import rank_list, some
 
 _SAVE_EVERY_RANK = "Every rank must save a file of its own, or all must call torch.distributed.checkpoint.save."
 _STEP_KEYS = ("step", "steps", "global_step", "iteration", "iter_num", "epoch", "num_updates")
-
-
-@dataclass
-class RankFile:
-    place: Place
-    tensors: dict[KeyPath, LazyTensor | LocalShards]
-    values: dict[KeyPath, Value] = field(default_factory=dict)
-    module_order: dict[KeyPath, list[str]] = field(default_factory=dict)
-    rank: int = 0
-
-    def memberships(self) -> set[Membership]:
-        return {t.membership for t in self.tensors.values() if isinstance(t, LocalShards) and t.membership}
-
-    @property
-    def sharded(self) -> bool:
-        return any(isinstance(tensor, LocalShards) for tensor in self.tensors.values())
 
 
 def load_each(places: list[Place], load: Callable[[Place], RankFile]) -> tuple[list[RankFile], list[Error]]:
@@ -52,33 +35,40 @@ def load_each(places: list[Place], load: Callable[[Place], RankFile]) -> tuple[l
 
 
 def merge(format: str, files: list[RankFile], problems: list[Error], notes: Notes) -> Checkpoint:
-    checkpoint = Checkpoint(format, files=len(files), problems=problems)
     sharded = any(file.sharded for file in files)
     world = _number_by_metadata(files) if sharded else 0
     files.sort(key=lambda file: file.rank)
-    parts: dict[KeyPath, list[tuple[RankFile, LazyTensor | LocalShards]]] = defaultdict(list)
+    checkpoint = Checkpoint(format, files=len(files), problems=problems)
+    checkpoint.tensors = _merge_tensors(files, CopyKind.BESIDE_SHARDS if sharded else CopyKind.UNKNOWN, notes)
     for file in files:
-        for path, tensor in file.tensors.items():
-            parts[path].append((file, tensor))
         for path, value in file.values.items():
             known = checkpoint.values.setdefault(path, Value([], value.hides_tensors))
             known.loaders += value.loaders
         checkpoint.module_order = file.module_order | checkpoint.module_order
-        limits.enforce(len(parts), limits.TENSORS, "tensors", file.place)
-    kind = CopyKind.BESIDE_SHARDS if sharded else CopyKind.UNKNOWN
-    for path, found in parts.items():
-        plain = [(file.rank, tensor) for file, tensor in found if isinstance(tensor, LazyTensor)]
-        if len(plain) == len(found):
-            checkpoint.tensors[path] = plain[0][1] if len(plain) == 1 else Copies(plain, kind)
-        else:
-            checkpoint.tensors[path] = _join_shards(dotted(path), found, notes)
-    checkpoint.rank_files = {file.rank: str(file.place) for file in files}
+        checkpoint.rank_files[file.rank] = str(file.place)
     if sharded or names_a_rank(files[0].place):
         checkpoint.ranks = max(world, len(files), stated_world(files[0].place.name))
     if not problems:
         problems += _missing_ranks(checkpoint, files, notes) if sharded else _gaps(checkpoint, files)
         problems += _mixed_steps(checkpoint) if checkpoint.ranks else []
     return checkpoint
+
+
+def _merge_tensors(files: list[RankFile], kind: CopyKind, notes: Notes) -> dict[KeyPath, LazyTensor]:
+    """`kind` is what a plain tensor is if several files have it."""
+    by_path: dict[KeyPath, list[tuple[int, LazyTensor | LocalShards]]] = defaultdict(list)
+    for file in files:
+        for path, tensor in file.tensors.items():
+            by_path[path].append((file.rank, tensor))
+        limits.enforce(len(by_path), limits.TENSORS, "tensors", file.place)
+    tensors = {}
+    for path, found in by_path.items():
+        plain = [(rank, tensor) for rank, tensor in found if isinstance(tensor, LazyTensor)]
+        if len(plain) == len(found):
+            tensors[path] = one_or_copies(plain, kind)
+        else:
+            tensors[path] = _join_shards(dotted(path), found, notes)
+    return tensors
 
 
 def _number_by_metadata(files: list[RankFile]) -> int:
@@ -107,10 +97,10 @@ def _number_by_metadata(files: list[RankFile]) -> int:
     return world
 
 
-def _join_shards(name: str, found: list[tuple[RankFile, LazyTensor | LocalShards]], notes: Notes) -> LazyTensor:
-    shards = [(file.rank, part) for file, part in found if isinstance(part, LocalShards)]
-    first = next((part for _, part in shards if not part.error), shards[0][1])
-    errors = [part.error for _, part in shards if part.error]
+def _join_shards(name: str, found: list[tuple[int, LazyTensor | LocalShards]], notes: Notes) -> LazyTensor:
+    shards = [(rank, local) for rank, local in found if isinstance(local, LocalShards)]
+    first = next((local for _, local in shards if not local.error), shards[0][1])
+    errors = [local.error for _, local in shards if local.error]
     if len(shards) < len(found):
         errors.append(
             DamagedError(f"{name} is sharded in some files and whole in others: they are from different runs.")
@@ -122,18 +112,27 @@ def _join_shards(name: str, found: list[tuple[RankFile, LazyTensor | LocalShards
             "These DTensors are cut twice along one dimension by a torch older than 2.5. They are joined as their "
             "placements say, but FSDP2 with tensor parallelism then stored rows in another order. Test the model."
         )
-    boxes: dict[tuple[Shape, Shape], dict[Shape, list[tuple[int, LazyTensor]]]] = defaultdict(lambda: defaultdict(list))
-    for rank, part in shards:
-        for corner, tensor in part.boxes:
-            boxes[corner, tensor.shape][part.term].append((rank, tensor))
-    reduction, count = next(((p.reduction, p.terms) for _, p in shards if p.reduction), (None, 1))
-    pieces = []
-    for (corner, _), terms in boxes.items():
-        tensors = [copies[0][1] if len(copies) == 1 else Copies(copies, CopyKind.REPLICAS) for copies in terms.values()]
-        if len(tensors) == count:
-            lowest = next(iter(terms.values()))[0][0]
-            pieces.append(Piece(corner, Reduced(tensors, reduction) if reduction else tensors[0], lowest))
-    return assemble(name, first.dtype, first.shape, pieces, f"The absent values are lost. {_SAVE_EVERY_RANK}")
+    advice = f"The absent values are lost. {_SAVE_EVERY_RANK}"
+    return assemble(name, first.dtype, first.shape, _pieces(shards), advice)
+
+
+def _pieces(shards: list[tuple[int, LocalShards]]) -> list[Piece]:
+    """One piece for each box. Under a Partial placement, a box that lacks one of its terms is left out."""
+    by_term: dict[Shape, list[Piece]] = defaultdict(list)
+    for rank, local in shards:
+        by_term[local.term] += [Piece(corner, tensor, rank) for corner, tensor in local.boxes]
+    by_box: dict[tuple[Shape, Shape], list[Piece]] = defaultdict(list)
+    for pieces in by_term.values():
+        for piece in merge_replicas(pieces):
+            by_box[piece.offsets, piece.tensor.shape].append(piece)
+    partial = next((local for _, local in shards if local.reduction), None)
+    if partial is None or partial.reduction is None:
+        return [terms[0] for terms in by_box.values()]
+    return [
+        terms[0]._replace(tensor=Reduced([term.tensor for term in terms], partial.reduction))
+        for terms in by_box.values()
+        if len(terms) == partial.terms
+    ]
 
 
 def _missing_ranks(checkpoint: Checkpoint, files: list[RankFile], notes: Notes) -> list[Error]:

@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 
 from fsdpconv.errors import DamagedError, Error, truncated
-from fsdpconv.readers.checkpoint import Candidate, contained
+from fsdpconv.readers.checkpoint import contained
+from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import File, Place
 from fsdpconv.tensors.dtypes import U8
 from fsdpconv.tensors.lazy import same_bytes
@@ -39,6 +40,12 @@ class DcpFiles:
                     "Pass only the folders of one step."
                 )
         return files[0] if files else None
+
+    def require(self, name: str) -> File:
+        file = self.open(name)
+        if file is None:
+            raise self.missing([name])
+        return file
 
     def missing(self, names: list[str]) -> Error:
         return DamagedError(

@@ -1,0 +1,94 @@
+"""Claims a DCP folder, and reads its one `.metadata` or each rank's."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from fsdpconv import limits
+from fsdpconv.containers import unpickler
+from fsdpconv.containers.pickle_guard import Incomplete, vet
+from fsdpconv.errors import DamagedError, parsing, truncated
+from fsdpconv.notes import Notes
+from fsdpconv.readers.checkpoint import Checkpoint
+from fsdpconv.readers.dcp import torch_112
+from fsdpconv.readers.dcp.files import DcpFiles, rank_of
+from fsdpconv.readers.dcp.table import Table
+from fsdpconv.readers.format import Candidate, Format
+from fsdpconv.storage.base import File, Place
+from fsdpconv.text import natural, some
+
+_METADATA = ".metadata"
+_UNFINISHED_METADATA = ".metadata.tmp"
+_RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
+_LARGE_METADATA = 64 << 20
+
+
+def _claim(folder: Place, names: list[str]) -> list[Candidate]:
+    files = [folder / name for name in names if name.endswith(".distcp") or _is_metadata(name)]
+    return [Candidate(DCP, "*.distcp", [folder], files, sharded=True, whole_folder=True)] if files else []
+
+
+def _is_metadata(name: str) -> bool:
+    return name in (_METADATA, _UNFINISHED_METADATA) or _RANK_METADATA.fullmatch(name) is not None
+
+
+def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
+    files = DcpFiles(candidate)
+    names = _metadata_names(candidate, files, notes)
+    table = Table(files)
+    with unpickler.collector_paused():
+        for name in names:
+            file = files.require(name)
+            with parsing(file):
+                fields = _load_metadata(file)
+                if "storage_data" not in fields:
+                    return torch_112.read(fields, files)
+                table.add(fields)
+            del fields
+        with parsing(f".metadata in {candidate}"):
+            checkpoint = table.build(notes)
+    if names == [_METADATA]:
+        unused = [name for name in files.places if name.endswith(".distcp") and name not in table.ends]
+        if unused:
+            notes.tell(f"Ignored {some(sorted(unused, key=natural))}, which .metadata does not mention.")
+    elif absent := _absent_rank_metadata(candidate, files, names):
+        checkpoint.problems.append(files.missing(absent))
+    return checkpoint
+
+
+def _metadata_names(candidate: Candidate, files: DcpFiles, notes: Notes) -> list[str]:
+    per_rank = sorted(filter(_RANK_METADATA.fullmatch, files.places), key=natural)
+    names = [_METADATA] if _METADATA in files.places else per_rank
+    if not names:
+        raise DamagedError(
+            f"{candidate} has .distcp files but no .metadata. That file is hidden, so `cp *`, `scp dir/*` and some "
+            "uploads skip it, and only rank 0's node has it: copy it from there. If the job died before writing it, "
+            "the tensors' names and positions are lost."
+        )
+    leftovers = [name for name in (_UNFINISHED_METADATA, *per_rank) if name in files.places and name not in names]
+    if leftovers:
+        notes.warn(f"{candidate} also holds {some(leftovers)} from another save, which may have overwritten files.")
+    return names
+
+
+def _absent_rank_metadata(candidate: Candidate, files: DcpFiles, present: list[str]) -> list[str]:
+    highest = max(rank_of(name) or 0 for name in files.places)
+    limits.enforce(highest, limits.RANKS, "ranks", candidate)
+    absent = set(range(highest + 1)) - {rank_of(name) or 0 for name in present}
+    return [f"__{rank}.metadata" for rank in sorted(absent)]
+
+
+def _load_metadata(file: File) -> dict[str, Any]:
+    file.refuse_lfs_pointer()
+    limits.enforce(file.size, limits.METADATA_BYTES, "metadata size", file)
+    if file.read(max(0, file.size - 1), 1) != b".":
+        raise truncated(file, "it does not end as a pickle does")
+    if file.size > _LARGE_METADATA:  # Do not read gigabytes on the strength of a last byte.
+        with suppress(Incomplete):
+            vet(file.read(0, 1 << 16))
+    fields: dict[str, Any] = unpickler.load(file.read(0, file.size), file).fields
+    limits.enforce(len(fields["state_dict_metadata"]), limits.TENSORS, "tensors", file)
+    return fields
+
+
+DCP = Format("dcp", _claim, _read)

@@ -1,0 +1,1 @@
+"""Which files below SRC are the checkpoint. Nothing here knows one format from another."""

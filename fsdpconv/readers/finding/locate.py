@@ -1,0 +1,104 @@
+"""Chooses the one checkpoint that the user means, among the candidates that the search found."""
+
+from collections.abc import Sequence
+
+from fsdpconv.errors import AmbiguousError, Error
+from fsdpconv.notes import Notes
+from fsdpconv.readers.finding.hints import (
+    is_named_as_consolidated,
+    is_named_as_optimizer,
+    is_named_as_state,
+    step_names,
+)
+from fsdpconv.readers.finding.search import search
+from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.subtrees import OPTIMIZER, weight_groups
+from fsdpconv.storage.base import Place
+from fsdpconv.text import natural, some
+
+# Opening every step of a long run just to list them would be slow.
+_MOST_OPENED = 7
+_SHORTEST_FILE = 32
+
+
+def locate(sources: Sequence[Place], notes: Notes, key: str | None = None, output: Place | None = None) -> Candidate:
+    """The one checkpoint in `sources`. `key` may ask for an optimizer. An earlier result in `output` is no rival."""
+    found = search(sources)
+    if output is not None:
+        found = _without_earlier_result(found, output)
+    rivals = _optimizers_asked_for(found, key) or _likely_weights(found)
+    if len(rivals) > 1:
+        rivals = _without_copies(rivals, notes)
+    if len(rivals) > 1:
+        places = sorted((str(candidate.place) for candidate in rivals), key=natural)
+        listing = "".join(f"\n  {place}" for place in places)
+        raise AmbiguousError(f"Found {len(rivals)} checkpoints. Pass the one that you want as SRC:{listing}")
+    return rivals[0]
+
+
+def _without_earlier_result(found: list[Candidate], output: Place) -> list[Candidate]:
+    def is_result(candidate: Candidate) -> bool:
+        return candidate.format.is_output and candidate.folders[0].identity() == output.identity()
+
+    others = [candidate for candidate in found if not is_result(candidate)]
+    # With no other weights, the user has given one folder as both SRC and OUT, and is told so later.
+    return found if all(map(is_named_as_state, others)) else others
+
+
+def _optimizers_asked_for(found: list[Candidate], key: str | None) -> list[Candidate]:
+    if key is None or not OPTIMIZER.search(key.partition(".")[0]):
+        return []
+    return [candidate for candidate in found if is_named_as_optimizer(candidate)]
+
+
+def _likely_weights(found: list[Candidate]) -> list[Candidate]:
+    rivals = [candidate for candidate in found if not is_named_as_state(candidate)] or found
+    if len(rivals) == 1 or sum(candidate.sharded for candidate in rivals) > _MOST_OPENED:
+        return rivals
+    return [candidate for candidate in rivals if _holds_weights(candidate)] or rivals[:1]
+
+
+def _holds_weights(candidate: Candidate) -> bool:
+    """A candidate that does not open may be the one that the user wants, so it counts."""
+    if _is_another_programs(candidate):
+        return candidate.sharded
+    try:
+        checkpoint = candidate.read()
+    except Error:
+        return True
+    return bool(weight_groups(checkpoint) or checkpoint.problems)
+
+
+def _is_another_programs(candidate: Candidate) -> bool:
+    """Whether only the extension is a checkpoint's, as with a tokenized data set in `train.bin`."""
+    format = candidate.format
+    if not format.shares_extensions or not format.recognises or candidate.index:
+        return False
+    first = candidate.files[0].open()
+    may_be_damaged = first.size < _SHORTEST_FILE or first.is_lfs_pointer() or is_named_as_consolidated(candidate)
+    return not (format.recognises(first) or may_be_damaged)
+
+
+def _without_copies(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
+    """Of one step's copies, keep the sharded one; of consolidated ones, the one that transformers would load."""
+    preferred = [candidate for candidate in rivals if candidate.sharded]
+    if not preferred:
+        preferred = [rival for rival in rivals if rival.format.is_output and is_named_as_consolidated(rival)]
+    if len(preferred) != 1:
+        return rivals
+    best = preferred[0]
+    others = [candidate for candidate in rivals if candidate is not best]
+    if not all(_is_copy_of(best, other) for other in others):
+        return rivals
+    kind = "sharded checkpoint" if best.sharded else "safetensors weights"
+    notes.tell(f"Took the {kind} in {best}, and not the copy in {some(other.place for other in others)}.")
+    return [best]
+
+
+def _is_copy_of(best: Candidate, other: Candidate) -> bool:
+    if step_names(other) != step_names(best) or not is_named_as_consolidated(other):
+        return False
+    if best.sharded:
+        return True
+    both_or_neither_adapter = other.pattern.startswith("adapter") == best.pattern.startswith("adapter")
+    return both_or_neither_adapter and other.subpath in (best.subpath, ("original",))

@@ -1,0 +1,23 @@
+"""Every format that is read."""
+
+from fsdpconv.readers.dcp.format import DCP
+from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.pickles.format import PICKLES
+from fsdpconv.readers.safetensors.plain import SAFETENSORS
+from fsdpconv.readers.safetensors.ranks import RANK_SAFETENSORS
+from fsdpconv.storage.base import Place
+
+# A format that knows its files by their whole names stands before one that goes by extension.
+FORMATS = (DCP, RANK_SAFETENSORS, SAFETENSORS, PICKLES)
+
+
+def candidates_in(folder: Place, names: list[str]) -> list[Candidate]:
+    """Offer the folder's files to each format in turn. No file ends in two candidates."""
+    unclaimed = [name for name in names if not name.startswith("._")]  # macOS leaves these beside every file.
+    candidates = []
+    for format in FORMATS:
+        found = format.claim(folder, unclaimed)
+        claimed = {name for candidate in found for name in candidate.claimed_names}
+        unclaimed = [name for name in unclaimed if name not in claimed]
+        candidates += found
+    return candidates

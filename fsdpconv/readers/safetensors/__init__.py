@@ -1,0 +1,1 @@
+"""Safetensors files: whole tensors, or each rank's shards."""

@@ -1,0 +1,1 @@
+"""What formats share whose checkpoints are series of numbered files."""
