@@ -16,27 +16,27 @@ if TYPE_CHECKING:
     from fsdpconv.api.diff import Comparison, diff
     from fsdpconv.api.inspect import Inspection, inspect
     from fsdpconv.api.load import OpenCheckpoint, TensorHandle, load_state_dict, open_checkpoint
-    from fsdpconv.api.options import ReadOptions
     from fsdpconv.api.push import Pushed, push
     from fsdpconv.api.to_torch import to_torch
+    from fsdpconv.pipeline.options import ReadOptions
 else:
     # On first use, so that a command starts without loading the others.
-    _JOBS = {
-        "check": ("CheckReport", "check"),
-        "conversion": ("Conversion",),
-        "convert": ("convert",),
-        "diff": ("Comparison", "diff"),
-        "inspect": ("Inspection", "inspect"),
-        "load": ("OpenCheckpoint", "TensorHandle", "load_state_dict", "open_checkpoint"),
-        "options": ("ReadOptions",),
-        "push": ("Pushed", "push"),
-        "to_torch": ("to_torch",),
+    _HOMES = {
+        "api.check": ("CheckReport", "check"),
+        "api.conversion": ("Conversion",),
+        "api.convert": ("convert",),
+        "api.diff": ("Comparison", "diff"),
+        "api.inspect": ("Inspection", "inspect"),
+        "api.load": ("OpenCheckpoint", "TensorHandle", "load_state_dict", "open_checkpoint"),
+        "pipeline.options": ("ReadOptions",),
+        "api.push": ("Pushed", "push"),
+        "api.to_torch": ("to_torch",),
     }
 
     def __getattr__(name: str) -> object:
-        for job, names in _JOBS.items():
+        for module, names in _HOMES.items():
             if name in names:
-                return getattr(import_module(f"fsdpconv.api.{job}"), name)
+                return getattr(import_module(f"fsdpconv.{module}"), name)
         raise AttributeError(f"module 'fsdpconv' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

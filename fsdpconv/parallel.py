@@ -23,6 +23,10 @@ class ThreadPool:
         self._done = self._total = 0
         self._stopping = False
 
+    def unwatched(self) -> "ThreadPool":
+        """As many threads, for work that the progress was not told to expect."""
+        return ThreadPool(self.threads)
+
     def expect(self, count: int) -> None:
         self._total += count
 

@@ -1,26 +1,33 @@
 """check."""
 
 import importlib.util
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
-from fsdpconv.api.options import ReadOptions, Sources, check_threads, parse_options
-from fsdpconv.api.source import Source
+from fsdpconv.api.arguments import check_threads
 from fsdpconv.checks import integrity
 from fsdpconv.checks.finding import Finding
 from fsdpconv.checks.structure import check_structure
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
+from fsdpconv.flat import order
 from fsdpconv.model import families, shapes
+from fsdpconv.names import transformers5
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.edits import edit_published
+from fsdpconv.pipeline.flat import cut_flat_parameters, model_layout
+from fsdpconv.pipeline.job import Job, open_job
+from fsdpconv.pipeline.naming import as_published
+from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
+from fsdpconv.pipeline.soundness import hold_against_model
+from fsdpconv.pipeline.stored import find_config
+from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, spot_check
 from fsdpconv.tensors.stored import plan_reads
 from fsdpconv.text import plural
-from fsdpconv.transforms import base_weights, casting, hub_names
-from fsdpconv.transforms.edits import Edits
-from fsdpconv.transforms.lora.split import has_adapters, split_peft
+from fsdpconv.transforms import base_weights, casting
 
 
 @dataclass(frozen=True)
@@ -44,134 +51,144 @@ def check(
     options, notes = parse_options(reading), Notes()
     check_threads(threads)
     with OpenFiles() as open_files:
-        source = Source(src, options, open_files, notes)
-        job = _Check(source, ThreadPool(threads, progress, remote=open_files.has_remote))
-        findings = list(dict.fromkeys(job.findings()))
+        job = open_job(src, options, open_files, notes)
+        examination = _Examination(job, ThreadPool(threads, progress, remote=open_files.has_remote))
+        examination.run()
+        findings = list(dict.fromkeys(examination.findings))
         open_files.require_unchanged()
     return CheckReport(
-        source=str(source.candidate),
-        format=source.checkpoint.format,
+        source=str(job.candidate),
+        format=job.checkpoint.format,
         ok=all(finding.severity != "damage" for finding in findings),
-        tensors=len(job.tensors),
-        bytes=sum(tensor.nbytes for tensor in job.tensors.values()),
+        tensors=len(examination.tensors),
+        bytes=sum(tensor.nbytes for tensor in examination.tensors.values()),
         findings=sorted(findings, key=lambda finding: finding.severity),
-        not_checked=job.not_checked,
+        not_checked=examination.not_checked,
         notes=notes.decisions,
         warnings=notes.warnings,
     )
 
 
-class _Check:
-    def __init__(self, source: Source, pool: ThreadPool) -> None:
-        self._source, self._pool = source, pool
+class _Examination:
+    """Takes a conversion's steps, but records what would stop one and goes on as far as it can."""
+
+    def __init__(self, job: Job, pool: ThreadPool) -> None:
+        # An adapter that is taken out would leave the rest of the checkpoint unread.
+        lora = "merge" if job.options.lora == "merge" else "auto"
+        self._job, self._pool = replace(job, options=replace(job.options, lora=lora)), pool
+        self.findings: list[Finding] = []
         self.tensors: Tensors = {}
+        """The stored tensors that were read."""
         self.not_checked: list[str] = []
-        self._order: list[str] = []
 
-    def findings(self) -> Iterator[Finding]:
-        from fsdpconv.checks import summon, values
-
-        source, options = self._source, self._source.options
-        if source.checkpoint.problems:
-            yield from (Finding("damage", "incomplete", None, str(problem)) for problem in source.checkpoint.problems)
+    def run(self) -> None:
+        job = self._job
+        if job.checkpoint.problems:
+            self.findings += [Finding("damage", "incomplete", None, str(fault)) for fault in job.checkpoint.problems]
             return
-        stored, is_named = yield from self._stored()
-        edits = Edits(options.include, options.exclude, ())
-        stored = edits.apply(stored, last=True)
-        edits.finish(stored, source.notes)
-        yield from self._keep_readable(stored)
-        if len(self.tensors) == len(stored):
-            yield from (
-                Finding("note", "incomplete", None, str(fault)) for fault in source.checkpoint.partial_damage[:1]
-            )
-        plan_reads(self.tensors.values())
-        if is_named and not source.selection.is_training_state:
-            yield from self._structure(stored, partial=edits.selects)
-        packed = casting.quantized(self.tensors)
-        floats = {
-            name: tensor for name, tensor in self.tensors.items() if values.is_float(tensor) and name not in packed
-        }
-        self._pool.expect(sum(tensor.nbytes for tensor in floats.values()))
-        crcs = integrity.check_crcs(self.tensors, self._pool)
-        yield from crcs.findings
-        if crcs.without_crc:
-            self.not_checked.append(f"CRCs of {plural(crcs.without_crc, 'storage')}, which have none")
-        yield from integrity.check_copies(self.tensors, source.checkpoint)
-        for found in self._pool.map(lambda item: list(values.check_values(*item, self._pool)), floats.items()):
-            yield from found
-        for name, unit in source.units.items():
-            if _is_readable(unit.flat):
-                yield from summon.check_flat(name, unit.flat, unit.shards)
-        if not source.units and not source.selection.is_training_state:
-            yield from summon.check_named(floats, self._order, source.checkpoint.ranks)
+        uncut = steps.run(job, through=find_config)
+        stored = self._cut(uncut)
+        if stored is None:  # The values of flat parameters can be checked without a layout.
+            self._keep_readable({name: unit.flat for name, unit in uncut.units.items()})
+            self._check_values(uncut, [])
+            return
+        result = self._result(stored)
+        wanted = {origin for name in result.tensors for origin in result.origins_of(name)}
+        self._keep_readable({n: t for n, t in stored.tensors.items() if n in wanted or not job.options.selects})
+        self._check_values(stored, self._check_structure(result))
 
-    def _stored(self) -> Generator[Finding, None, tuple[Tensors, bool]]:
-        """The named tensors; or the flat ones, whose values can be checked without a layout."""
-        source = self._source
+    def _cut(self, weights: Weights) -> Weights | None:
         try:
-            return source.tensors, True
-        except (AmbiguousError, DamagedError, UnsupportedError) as error:
-            if not source.units:
-                raise
-            if isinstance(error, DamagedError):
-                yield Finding("damage", "layout", None, str(error))
-            else:
-                self.not_checked.append("names and shapes, for want of a settled layout (--model or --layout)")
-        return {name: unit.flat for name, unit in source.units.items()}, False
-
-    def _keep_readable(self, stored: Tensors) -> Iterator[Finding]:
-        reported = set()
-        for name, tensor in stored.items():
-            try:
-                spot_check([tensor])
-                self.tensors[name] = tensor
-            except DamagedError as error:
-                if str(error) not in reported:
-                    reported.add(str(error))
-                    yield Finding("damage", "unreadable", name, str(error))
-
-    def _structure(self, stored: Tensors, *, partial: bool) -> Iterator[Finding]:
-        source, config = self._source, self._source.config
-        try:
-            shapes.refuse_fragments(self.tensors)
-            stored = Edits((), (), source.options.rename).apply(stored, last=True)
-            if has_adapters(stored):
-                split = split_peft(stored)
-                if not split.holds_base:
-                    self.not_checked.append("names and shapes, since an adapter is not a whole model")
-                    return
-                stored = split.base | split.saved
-            published = hub_names.quietly(stored, config)
-            if config:
-                shapes.reconcile(published, config, source.notes, shapes_inferred=source.checkpoint.shapes_inferred)
-            if not source.options.layout and not (config and importlib.util.find_spec("transformers")):
-                reason = "the 'transformers' extra is not installed" if config else "there is no config (--model)"
-                self.not_checked.append(f"names and shapes against the model, since {reason}")
-                if config and config.changes:
-                    yield Finding(
-                        "note", "resized-vocabulary", None, f"The vocabulary was resized ({config.changes[0]})."
-                    )
-                return
-            entries, origin = source.published_entries(), source.layout.origin
+            return steps.advance(weights, self._job, through=cut_flat_parameters)
         except DamagedError as error:
-            yield Finding("damage", "shape", None, str(error))
-            return
+            self.findings.append(Finding("damage", "layout", None, str(error)))
+        except (AmbiguousError, UnsupportedError):
+            self.not_checked.append("names and shapes, for want of a settled layout (--model or --layout)")
+        return None
+
+    def _result(self, stored: Weights) -> Weights:
+        """What a conversion would write. Where that is refused, the same selection of the tensors as stored."""
+        try:
+            return steps.advance(stored, self._job, through=edit_published)
+        except DamagedError as error:
+            self.findings.append(Finding("damage", "shape", None, str(error)))
         except UnsupportedError as error:
             self.not_checked.append(f"names and shapes against the model: {error}")
-            return
-        self._order = [entry.name for entry in entries]
-        # Weights that are packed, or published under names that we do not map, cannot be matched for sure.
-        unmapped = config and config.model_type not in hub_names.FAMILIES and families.is_renamed(config.model_type)
+        return steps.advance(replace(stored, kind=Kind.PEFT_STATE), self._job, through=edit_published)
+
+    def _keep_readable(self, tensors: Tensors) -> None:
+        faults: dict[str, str] = {}
+        for name, tensor in tensors.items():
+            if fault := _fault_of(tensor):
+                faults.setdefault(fault, name)
+            else:
+                self.tensors[name] = tensor
+        self.findings += [Finding("damage", "unreadable", name, fault) for fault, name in faults.items()]
+        if not faults and self._job.checkpoint.partial_damage:
+            self.findings.append(Finding("note", "incomplete", None, str(self._job.checkpoint.partial_damage[0])))
+        plan_reads(self.tensors.values())
+
+    def _check_structure(self, result: Weights) -> list[str]:
+        """Returns the model's names in its own order, if it could be built."""
+        try:
+            if result.kind is not Kind.TRAINING_STATE:
+                shapes.refuse_fragments(self.tensors)
+            if result.kind is Kind.ADAPTER:
+                self.not_checked.append("names and shapes, since an adapter is not a whole model")
+            if result.kind is Kind.MODEL:
+                return self._compare_with_model(hold_against_model(result, self._job))
+        except DamagedError as error:
+            self.findings.append(Finding("damage", "shape", None, str(error)))
+        except UnsupportedError as error:
+            self.not_checked.append(f"names and shapes against the model: {error}")
+        return []
+
+    def _compare_with_model(self, result: Weights) -> list[str]:
+        options, config = self._job.options, result.config
+        if not options.layout and not (config and importlib.util.find_spec("transformers")):
+            reason = "the 'transformers' extra is not installed" if config else "there is no config (--model)"
+            self.not_checked.append(f"names and shapes against the model, since {reason}")
+            if config and config.changes:
+                message = f"The vocabulary was resized ({config.changes[0]})."
+                self.findings.append(Finding("note", "resized-vocabulary", None, message))
+            return []
+        layout, published = model_layout(result, self._job), as_published(result)
+        entries = order.as_published(layout.entries, config)
+        names = [entry.name for entry in entries]
         if casting.quantized(published) or (config and "quantization_config" in config.fields):
             self.not_checked.append("names and shapes against the model, since the weights are quantized")
-        else:
-            published = base_weights.spelled_like(published, self._order)
-            yield from check_structure(published, entries, origin, partial=partial or bool(unmapped))
+            return names
+        # Weights that are published under names that we do not map cannot be matched for sure.
+        model_type = config.model_type if config else ""
+        is_unmapped = model_type not in transformers5.MODEL_TYPES and families.is_renamed(model_type)
+        published = base_weights.spelled_like(published, names)
+        self.findings += check_structure(published, entries, layout.origin, partial=options.selects or is_unmapped)
+        return names
+
+    def _check_values(self, stored: Weights, model_order: list[str]) -> None:
+        from fsdpconv.checks import summon, values
+
+        checkpoint, pool = self._job.checkpoint, self._pool
+        packed = casting.quantized(self.tensors)
+        floats = {name: t for name, t in self.tensors.items() if values.is_float(t) and name not in packed}
+        pool.expect(sum(tensor.nbytes for tensor in floats.values()))
+        crcs = integrity.check_crcs(self.tensors, pool)
+        self.findings += crcs.findings
+        if crcs.without_crc:
+            self.not_checked.append(f"CRCs of {plural(crcs.without_crc, 'storage')}, which have none")
+        self.findings += integrity.check_copies(self.tensors, checkpoint)
+        for found in pool.map(lambda name: list(values.check_values(name, floats[name], pool)), floats):
+            self.findings += found
+        for name, unit in stored.units.items():
+            if not _fault_of(unit.flat):
+                self.findings += summon.check_flat(name, unit.flat, unit.shards)
+        if not stored.units and stored.kind is Kind.MODEL:
+            self.findings += summon.check_named(floats, model_order, checkpoint.ranks)
 
 
-def _is_readable(tensor: LazyTensor) -> bool:
+def _fault_of(tensor: LazyTensor) -> str | None:
     try:
         spot_check([tensor])
-    except DamagedError:
-        return False
-    return True
+    except DamagedError as error:
+        return str(error)
+    return None

@@ -2,11 +2,14 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from fsdpconv.api.source import Source
+from fsdpconv.model.side_files import CONFIG
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import PathLike
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.writers.plan import Plan
+from fsdpconv.writers.sinks.sink import Outcome
 
 
 @dataclass(frozen=True)
@@ -37,24 +40,29 @@ class Conversion:
     notes: list[str]
     warnings: list[str]
     seconds: float
+    awaited_parts: list[int] = field(default_factory=list)
+    """For a worker that was not the last: the parts that had not finished when it did."""
 
 
 def summarise(
-    source: Source, out: PathLike, tensors: Tensors, files: list[WrittenFile], started: float, *, dry_run: bool
+    job: Job, weights: Weights, plan: Plan, out: PathLike, outcome: Outcome | None, started: float
 ) -> Conversion:
+    """`outcome` is None for a dry run."""
+    tensors = weights.tensors.values()
     return Conversion(
-        source=str(source.candidate),
-        format=source.checkpoint.format,
-        key=source.selection.key,
+        source=str(job.candidate),
+        format=job.checkpoint.format,
+        key=weights.selection.key,
         output=os.fspath(out),
-        complete=not dry_run,
-        dry_run=dry_run,
+        complete=outcome is not None and outcome.complete,
+        dry_run=outcome is None,
         tensors=len(tensors),
-        parameters=sum(tensor.numel for tensor in tensors.values()),
-        bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        files=files,
-        config_changes=[],
-        notes=source.notes.decisions,
-        warnings=source.notes.warnings,
+        parameters=sum(tensor.numel for tensor in tensors),
+        bytes=sum(tensor.nbytes for tensor in tensors),
+        files=[WrittenFile(file.name, file.size, len(file.tensors), file.origin) for file in plan.files],
+        config_changes=list(weights.config.changes) if weights.config and CONFIG in plan.names else [],
+        notes=job.notes.decisions,
+        warnings=job.notes.warnings,
         seconds=round(time.monotonic() - started, 3),
+        awaited_parts=list(outcome.awaited) if outcome else [],
     )

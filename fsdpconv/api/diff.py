@@ -3,14 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Unpack
 
-from fsdpconv.api.options import ReadOptions, check_threads, parse_options
-from fsdpconv.api.prepare import prepare, with_dtype
-from fsdpconv.api.source import Source
+from fsdpconv.api.arguments import check_threads
 from fsdpconv.checks.comparison import TensorDiff, compare
 from fsdpconv.errors import UsageError
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.flat import cut_flat_parameters
+from fsdpconv.pipeline.job import Job, open_job
+from fsdpconv.pipeline.options import ReadOptions, parse_options
+from fsdpconv.pipeline.soundness import hold_against_model
+from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
@@ -52,36 +56,45 @@ def diff(
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("--atol and --rtol cannot be negative.")
     with OpenFiles() as open_files:
-        sources = [
-            Source(path, replace(options, key=key or options.key), open_files, notes)
-            for path, key in ((a, key_a), (b, key_b))
-        ]
-        first, second = _tensors(*sources), _tensors(*sources[::-1])
-        first, second = _with_tied_head(first, sources[0], second), _with_tied_head(second, sources[1], first)
+        job_a = open_job(a, replace(options, key=key_a or options.key), open_files, notes)
+        job_b = open_job(b, replace(options, key=key_b or options.key), open_files, notes)
+        stored_a, stored_b = (steps.run(job, through=cut_flat_parameters) for job in (job_a, job_b))
+        side_a, side_b = _finished(stored_a, job_a, stored_b), _finished(stored_b, job_b, stored_a)
+        first, second = _with_tied_head(side_a, side_b.tensors), _with_tied_head(side_b, side_a.tensors)
         shared = sorted(first.keys() & second.keys(), key=natural)
         pool = ThreadPool(threads, progress, remote=open_files.has_remote)
         pool.expect(sum(first[name].nbytes for name in shared))
         tensors = pool.map(lambda name: compare(name, first[name], second[name], atol, rtol, pool), shared)
         open_files.require_unchanged()
     only_a, only_b = (
-        sorted(one.keys() - other.keys(), key=natural) for one, other in ((first, second), (second, first))
+        sorted(first.keys() - second.keys(), key=natural),
+        sorted(second.keys() - first.keys(), key=natural),
     )
     equal = not (only_a or only_b or any(tensor.different for tensor in tensors))
-    labels = [str(source.candidate) for source in sources]
-    return Comparison(labels[0], labels[1], equal, only_a, only_b, tensors, notes.decisions, notes.warnings)
+    labels = str(job_a.candidate), str(job_b.candidate)
+    return Comparison(*labels, equal, only_a, only_b, tensors, notes.decisions, notes.warnings)
 
 
-def _tensors(source: Source, other: Source) -> Tensors:
-    """A conversion carries the config that its source lacked, and both sides need the same names."""
-    if not has_adapters(source.tensors) and has_adapters(other.tensors):  # The LoRA options are meant for the other.
-        source.options = replace(source.options, lora="auto", lora_alpha=None, lora_config=None)
-    return with_dtype(prepare(source, naming_config=other.config).tensors, source)
+def _finished(weights: Weights, job: Job, other: Weights) -> Weights:
+    """One side through the remaining steps, which must leave it with the same names as the other."""
+    if not has_adapters(weights.tensors) and has_adapters(other.tensors):  # The LoRA options are meant for the other.
+        job = replace(job, options=job.options.without_lora())
+    if weights.config:
+        return steps.advance(weights, job, skip=steps.KEEPING_TIES)
+    # A conversion carries the config that its source lacked. It may be another model's, so it only lends its names.
+    borrowing = replace(weights, config=other.config)
+    return replace(steps.advance(borrowing, job, skip=(*steps.KEEPING_TIES, hold_against_model)), config=None)
 
 
-def _with_tied_head(tensors: Tensors, source: Source, other: Tensors) -> Tensors:
+def _with_tied_head(weights: Weights, other: Tensors) -> Tensors:
     """A head that this side dropped as tied is its embedding."""
+    tensors = weights.tensors
     for head in [name for name in other if name not in tensors and roles.is_head(name)]:
-        embedding = roles.main_embedding(other)
-        if source.config.ties_head if source.config else embedding and same_bytes(other[head], other[embedding]):
+        if weights.config:
+            is_tied = weights.config.ties_head
+        else:
+            embedding = roles.main_embedding(other)
+            is_tied = embedding is not None and same_bytes(other[head], other[embedding])
+        if is_tied:
             tensors = ties.with_head(tensors, head)
     return tensors

@@ -2,28 +2,32 @@
 
 import os
 import shlex
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Unpack
 
-from fsdpconv.api.options import Options, ReadOptions, Sources, local_output, parse_options, source_list
-from fsdpconv.api.prepare import prepare, with_dtype
-from fsdpconv.api.source import Source
+from fsdpconv.api.arguments import local_output
 from fsdpconv.checks.integrity import UnrelatedCopiesError
-from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError
-from fsdpconv.flat.layout import FlatLayout
+from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError
 from fsdpconv.flat.units import is_flat
 from fsdpconv.notes import Notes
-from fsdpconv.readers.checkpoint import KeyPath, dotted
+from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.flat import cut_flat_parameters, find_flat_parameters, in_flat_order, model_layout
+from fsdpconv.pipeline.job import Job, open_job
+from fsdpconv.pipeline.lora import apply_lora, confirm_lora
+from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options, source_list
+from fsdpconv.pipeline.stored import find_config, select_subtree
+from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
 from fsdpconv.readers.subtrees import weight_groups
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.assembled import Assembled
+from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.copies import Copies, copies_of
 from fsdpconv.tensors.lazy import WHOLE, Tensors, Unreadable, reachable, spot_check
-from fsdpconv.transforms.lora.settings import find_settings
-from fsdpconv.writers import disk
+from fsdpconv.writers.sinks.local import disk
 
 _MOST_PROBLEMS = 20
 
@@ -85,88 +89,114 @@ def inspect(src: Sources, *, save_layout: PathLike | None = None, **reading: Unp
     """Describe a checkpoint without reading its weights. Damage is in the result, unless nothing opens at all."""
     options, notes = parse_options(reading), Notes()
     with OpenFiles() as open_files:
-        source = Source(src, options, open_files, notes)
-        checkpoint = source.checkpoint
+        job = replace(open_job(src, options, open_files, notes), reads_weights=False)
+        checkpoint = job.checkpoint
         report = Inspection(
-            str(source.candidate), checkpoint.format, checkpoint.files, checkpoint.ranks, _subtrees(source)
+            str(job.candidate), checkpoint.format, checkpoint.files, checkpoint.ranks, _subtrees(checkpoint)
         )
         report.notes, report.warnings = notes.decisions, notes.warnings
-        _find_damage(source, report)
+        _find_damage(checkpoint, report)
+        reached = None
         with _recorded(report):
-            _describe_weights(source, report, wants_layout=save_layout is not None)
-        report.not_checked = _not_checked(source, report)
+            for weights in _walk_steps(job, report, wants_layout=save_layout is not None):
+                reached = weights
+        report.not_checked = _not_checked(job, report)
         if save_layout is not None:
-            _save_layout(source, save_layout)
+            _save_layout(reached or steps.run(job, through=find_config), job, save_layout)
         report.ok = not report.problems
-        report.command = _command(source_list(src), options, source, report) if report.ok else None
+        report.command = _command(source_list(src), reached, job, report) if report.ok else None
     return report
 
 
 @contextmanager
-def _recorded(report: Inspection) -> Iterator[None]:
+def _recorded(report: Inspection, questions: tuple[type[Error], ...] = (AmbiguousError,)) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        is_question = isinstance(error, AmbiguousError) and not isinstance(error, UnrelatedCopiesError)
+        is_question = isinstance(error, questions) and not isinstance(error, UnrelatedCopiesError)
         messages = report.needs if is_question else report.problems
         if str(error) not in messages and len(messages) < _MOST_PROBLEMS:
             messages.append(str(error))
 
 
-def _find_damage(source: Source, report: Inspection) -> None:
+def _find_damage(checkpoint: Checkpoint, report: Inspection) -> None:
     """In every sub-tree. Tensors with one cause, such as a missing file, share one error."""
-    faults = dict.fromkeys(map(str, source.checkpoint.problems + source.checkpoint.partial_damage))
+    faults = dict.fromkeys(map(str, checkpoint.problems + checkpoint.partial_damage))
     report.problems = list(faults)[:_MOST_PROBLEMS]
     if not report.problems:
-        for tensor in source.checkpoint.tensors.values():
+        for tensor in checkpoint.tensors.values():
             if isinstance(tensor, Unreadable) and isinstance(tensor.error, DamagedError):
                 with _recorded(report):
                     tensor.spot_check()
 
 
-def _subtrees(source: Source) -> list[SubtreeInfo]:
-    checkpoint = source.checkpoint
+def _subtrees(checkpoint: Checkpoint) -> list[SubtreeInfo]:
+    tensors, sizes, values = Counter[str](), Counter[str](), Counter[str]()
+    key_of = _subtree_namer(checkpoint)
+    for path, tensor in checkpoint.tensors.items():
+        slices = len(copies_of(tensor)) if is_flat(dotted(path[-1:])) else 1
+        key = key_of(path)
+        tensors[key] += 1
+        sizes[key] += tensor.nbytes * slices
+    values.update(key_of(path) or "." for path in checkpoint.values)
+    return [SubtreeInfo(key, tensors[key], sizes[key], values[key]) for key in dict.fromkeys([*tensors, *values])]
+
+
+def _subtree_namer(checkpoint: Checkpoint) -> Callable[[KeyPath], str]:
+    """Gives the --key that an entry is listed under: its set of weights, or else a sub-tree at the depth of one."""
     groups = weight_groups(checkpoint)
     roots = {path: root for root, paths in groups.items() for path in paths}
     parents = {root[:-1] for root in groups if root}
 
     def key_of(path: KeyPath) -> str:
-        """Beside the weights, at their depth."""
         if path in roots or (path[:-1] and path[:-1] in groups):
             return dotted(roots.get(path, path[:-1])) or "."
-        depth = max(n for n in range(len(path) or 1) if not n or path[:n] in parents)
-        return dotted(path[: depth + 1]).partition("/")[0] if len(path) > 1 or "." not in dotted(path) else "."
+        if len(path) <= 1 and "." in dotted(path):
+            return "."
+        depth = max((depth for depth in range(len(path)) if path[:depth] in parents), default=0)
+        return dotted(path[: depth + 1]).partition("/")[0]
 
-    sizes: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
-    for path, tensor in checkpoint.tensors.items():
-        counts = sizes[key_of(path)]
-        counts[0] += 1
-        counts[1] += tensor.nbytes * (len(copies_of(tensor)) if is_flat(dotted(path[-1:])) else 1)
-    for path in checkpoint.values:
-        sizes[key_of(path) or "."][2] += 1
-    return [SubtreeInfo(key, *counts) for key, counts in sizes.items()]
+    return key_of
 
 
-def _describe_weights(source: Source, report: Inspection, *, wants_layout: bool) -> None:
-    report.key = source.selection.key
-    _list(report, source.selection.named())
-    report.units = [UnitInfo(u.path, str(u.flat.dtype), u.flat.numel, u.shards) for u in source.units.values()]
-    _list(report, {name: unit.flat for name, unit in source.units.items()} | source.beside_units)
-    if source.units:
-        # Fragments beside the units repeat what is in them.
-        report.parameters = sum(unit.elements for unit in report.units)
+def _walk_steps(job: Job, report: Inspection, *, wants_layout: bool) -> Iterator[Weights]:
+    """Take a conversion's steps, and list the tensors at each stage: the last that is reached stays in the report."""
+    options = job.options
+    weights = select_subtree(job)
+    report.key = weights.selection.key
+    _list(report, weights.tensors)
+    weights = steps.advance(weights, job, through=find_flat_parameters)
+    units = weights.units.values()
+    report.units = [UnitInfo(unit.path, str(unit.flat.dtype), unit.flat.numel, unit.shards) for unit in units]
+    _list(report, weights.tensors)
+    if units:  # Fragments beside the units repeat what is in them.
+        report.parameters = sum(unit.flat.numel for unit in units)
     if report.problems:
         return
-    if source.units and not (source.options.model or source.options.layout or wants_layout):
-        spot_check(unit.flat for unit in source.units.values())
+    yield (weights := steps.advance(weights, job, through=find_config))
+    if units and not (options.model or options.layout or wants_layout):
+        spot_check(unit.flat for unit in units)
         report.not_checked.append("whether a layout fits the flat parameters (pass --model or --layout)")
         return
-    _list(report, source.tensors)
-    options = source.options
-    source.options = replace(options, lora="keep", lora_alpha=None, lora_config=None)  # A merge would read weights.
-    tensors = with_dtype(prepare(source, read_replicas=False).tensors, source)
-    if options.include or options.exclude or options.rename or options.dtype:
-        _list(report, tensors)
+    yield (stored := steps.advance(weights, job, through=cut_flat_parameters))
+    _list(report, stored.tensors)
+    # An adapter that cannot be merged is no damage, and the message names the option that converts it.
+    weights = replace(stored, kind=Kind.PEFT_STATE)
+    with _recorded(report, (AmbiguousError, UnsupportedError, SourceError)):
+        weights = steps.advance(stored, job, through=apply_lora)
+    yield (result := steps.advance(weights, job, skip=(*steps.KEEPING_TIES, confirm_lora)))
+    _list(report, result.tensors if options.rename else _as_stored(result, stored, job))
+
+
+def _as_stored(result: Weights, stored: Weights, job: Job) -> Tensors:
+    """The stored tensors that the user has selected, each in the dtype that it will be written in."""
+    dtypes = {origin: tensor.dtype for name, tensor in result.tensors.items() for origin in result.origins_of(name)}
+    listed = {}
+    for name, tensor in stored.tensors.items():
+        if name in dtypes or not job.options.selects:
+            is_cast = job.options.dtype is not None and dtypes.get(name) is job.options.dtype and tensor.dtype.castable
+            listed[name] = Cast(tensor, dtypes[name]) if is_cast else tensor
+    return listed
 
 
 def _list(report: Inspection, tensors: Tensors) -> None:
@@ -188,28 +218,29 @@ def _list(report: Inspection, tensors: Tensors) -> None:
     report.bytes = sum(tensor.nbytes for tensor in tensors.values())
 
 
-def _not_checked(source: Source, report: Inspection) -> list[str]:
+def _not_checked(job: Job, report: Inspection) -> list[str]:
     items = ["values and CRCs (`fsdpconv check` reads them)", *report.not_checked]
-    parts = list(reachable(source.checkpoint.tensors.values()))
-    if any(isinstance(part, Copies) for part in parts):
+    nodes = list(reachable(job.checkpoint.tensors.values()))
+    if any(isinstance(node, Copies) for node in nodes):
         items.append("replicas, beyond their stored CRCs")
-    if source.open_files.has_remote or any(part.block_hint() == WHOLE for part in parts):
+    if job.open_files.has_remote or any(node.block_hint() == WHOLE for node in nodes):
         items.append("the headers of remote or compressed chunks")
     if sum(subtree.tensors > 0 for subtree in report.subtrees) > 1:
         items.append("chunk headers outside the weights")
-    if source.checkpoint.shapes_inferred:
+    if job.checkpoint.shapes_inferred:
         items.append("a lost last rank, which only a config reveals")
     return items
 
 
-def _save_layout(source: Source, target: PathLike) -> None:
-    layout = source.layout
-    try:
-        layout = FlatLayout(source.ordered_entries(), layout.origin) if source.units else layout
-    except AmbiguousError:
-        source.notes.warn(
-            f"{target} has the order of the installed transformers. Make sure that it is the trained one."
-        )
+def _save_layout(weights: Weights, job: Job, target: PathLike) -> None:
+    layout = weights.layout or model_layout(weights, job)
+    if weights.units and not weights.layout:  # They could not be cut, which is what the file is to put right.
+        try:
+            layout = in_flat_order(layout, weights, job)
+        except AmbiguousError:
+            job.notes.warn(
+                f"{target} has the order of the installed transformers. Make sure that it is the trained one."
+            )
     path = local_output(target)
     with disk.writing(target):
         if path.exists() and path.read_bytes() != layout.to_json():
@@ -218,22 +249,16 @@ def _save_layout(source: Source, target: PathLike) -> None:
             )
         if not path.exists():
             path.write_bytes(layout.to_json())
-    source.notes.tell(f"Wrote the layout of {len(layout.entries):,} tensors to {os.fspath(target)}.")
+    job.notes.tell(f"Wrote the layout of {len(layout.entries):,} tensors to {os.fspath(target)}.")
 
 
-def _command(paths: list[str], options: Options, source: Source, report: Inspection) -> str:
-    words = ["fsdpconv", "to-safetensors", *paths, "OUT"]
-    for name, value in vars(options).items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is True:
-            words.append(flag)
-        elif value and value not in ("hub", "auto"):
-            words += [word for item in (value if isinstance(value, tuple) else [value]) for word in (flag, str(item))]
+def _command(paths: list[str], weights: Weights | None, job: Job, report: Inspection) -> str:
+    options = job.options
+    words = ["fsdpconv", "to-safetensors", *paths, "OUT", *options.as_words()]
     if report.key is None:
-        return shlex.join([*words, "--key", "KEY"])
-    if not source.selection.is_training_state and source.config is None and not (options.model or options.layout):
+        words += ["--key", "KEY"]
+    if weights and weights.kind is not Kind.TRAINING_STATE and not (weights.config or options.model or options.layout):
         words += ["--model", "BASE_MODEL"]
-    has_lora = any(".lora_" in tensor.name for tensor in report.tensors) and options.lora != "keep"
-    if has_lora and find_settings(source.folders, None, options.lora_alpha).origin == "" and not options.lora_config:
+    if weights and weights.lora and not weights.lora.settings.origin:
         words += ["--lora-alpha", "ALPHA"]
     return shlex.join(words)

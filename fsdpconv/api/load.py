@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
-from fsdpconv.api.options import ReadOptions, Sources, parse_options
-from fsdpconv.api.prepare import prepare, with_dtype
-from fsdpconv.api.source import Source
 from fsdpconv.checks.integrity import require_agreeing_copies
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
+from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.job import Job, open_job
+from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import LazyTensor
+from fsdpconv.tensors.stored import files_behind
 from fsdpconv.transforms.casting import warn_of_overflow
 
 if TYPE_CHECKING:
@@ -35,8 +37,8 @@ def _to_torch(name: str, lazy: LazyTensor) -> torch.Tensor:
 class TensorHandle:
     """One tensor of an open checkpoint. Nothing of it is read until `to_torch`."""
 
-    def __init__(self, name: str, tensor: LazyTensor, source: Source) -> None:
-        self._name, self._tensor, self._source = name, tensor, source
+    def __init__(self, name: str, tensor: LazyTensor, job: Job) -> None:
+        self._name, self._tensor, self._job = name, tensor, job
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,12 +55,13 @@ class TensorHandle:
 
     def to_torch(self) -> torch.Tensor:
         """Read this tensor, and no other, into a new contiguous CPU tensor."""
-        named, source = {self._name: self._tensor}, self._source
-        require_agreeing_copies(named, source.checkpoint, source.notes, read=True)
+        named, job = {self._name: self._tensor}, self._job
+        require_agreeing_copies(named, job.checkpoint, job.notes, read=True)
         tensor = _to_torch(self._name, self._tensor)
-        if not source.open_files.has_remote:  # There it would cost a request for each tensor.
-            source.open_files.require_unchanged()
-        warn_of_overflow(named, source.notes)
+        for file in files_behind(self._tensor):
+            if not file.remote:  # There it would cost a request for each tensor.
+                file.require_unchanged()
+        warn_of_overflow(named, job.notes)
         return tensor
 
     def __repr__(self) -> str:
@@ -94,23 +97,23 @@ def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpo
     """Open a checkpoint of any format as a lazy mapping. Only metadata is read; a tied head is kept."""
     options, open_files = parse_options(reading), OpenFiles()
     try:
-        source = Source(src, options, open_files, Notes())
-        tensors = with_dtype(prepare(source, read_replicas=False).tensors, source)
+        job = replace(open_job(src, options, open_files, Notes()), reads_weights=False)
+        tensors = steps.run(job, skip=steps.KEEPING_TIES).tensors
     except BaseException:
         open_files.close()
         raise
-    return OpenCheckpoint({name: TensorHandle(name, tensor, source) for name, tensor in tensors.items()}, open_files)
+    return OpenCheckpoint({name: TensorHandle(name, tensor, job) for name, tensor in tensors.items()}, open_files)
 
 
 def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, torch.Tensor]:
     """Read a checkpoint of any format into plain CPU tensors, by dotted name. A tied head is kept."""
     options = parse_options(reading)
     with OpenFiles() as open_files:
-        source = Source(src, options, open_files, Notes())
-        tensors = with_dtype(prepare(source).tensors, source)
+        job = open_job(src, options, open_files, Notes())
+        tensors = steps.run(job, skip=steps.KEEPING_TIES).tensors
         import torch  # noqa: F401 - once here, and not in several threads at a time
 
         loaded = ThreadPool(None, remote=open_files.has_remote).map(lambda item: _to_torch(*item), tensors.items())
         open_files.require_unchanged()
-    warn_of_overflow(tensors, source.notes)
+    warn_of_overflow(tensors, job.notes)
     return dict(zip(tensors, loaded, strict=True))

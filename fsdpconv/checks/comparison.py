@@ -40,8 +40,10 @@ def compare(name: str, a: LazyTensor, b: LazyTensor, atol: float, rtol: float, p
             sums.add(first, second)
         pool.advance(len(first))
     # Equal blocks matter only to the norm of a tensor that differs elsewhere.
-    for span in unread if sums.largest else ():
-        sums.add(block := a.read(*span), block)
+    if sums.largest:
+        for span in unread:
+            block = a.read(*span)
+            sums.add(block, block)
     relative = math.sqrt(sums.difference / sums.norm) if sums.norm else math.inf if sums.largest else 0.0
     # A tolerance says that values matter and representation does not.
     different = bool(sums.outside) or (a.dtype is not b.dtype and not (atol or rtol))

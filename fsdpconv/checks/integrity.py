@@ -10,7 +10,7 @@ from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.readers.checkpoint import Checkpoint
-from fsdpconv.tensors.copies import Copies, CopyKind
+from fsdpconv.tensors.copies import Copies, CopyKind, copies_of
 from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, LazyTensor, Tensors, reachable
 from fsdpconv.tensors.stored import Blob, Leaf
 from fsdpconv.text import plural, rank_list, some
@@ -20,24 +20,23 @@ class UnrelatedCopiesError(AmbiguousError):
     """Numbered files that are not one checkpoint."""
 
 
-def _named_parts(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
+def _named_nodes(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
     """Each tensor that the named ones read, once, with the first name that reads it."""
     seen: set[LazyTensor] = set()
-    return ((name, part) for name, tensor in tensors.items() for part in reachable([tensor], seen))
+    return ((name, node) for name, tensor in tensors.items() for node in reachable([tensor], seen))
 
 
 class CrcReport(NamedTuple):
     findings: list[Finding]
-    checked: int
     without_crc: int
 
 
-def check_crcs(tensors: Tensors, pool: ThreadPool, seen: set[tuple[object, ...]] | None = None) -> CrcReport:
-    """Check each storage behind the tensors, replicas too, except those in `seen`."""
-    seen = set() if seen is None else seen
+def check_crcs(tensors: Tensors, pool: ThreadPool) -> CrcReport:
+    """Check each storage behind the tensors, replicas too."""
+    seen: set[tuple[object, ...]] = set()
     leaves = []
-    for name, part in _named_parts(tensors):
-        for leaf in [copy for _, copy in part.copies] if isinstance(part, Copies) else [part]:
+    for name, node in _named_nodes(tensors):
+        for _, leaf in copies_of(node):
             if isinstance(leaf, Leaf) and leaf.numel and leaf.extent() not in seen:
                 seen.add(leaf.extent())
                 leaves.append((name, leaf))
@@ -62,7 +61,7 @@ def check_crcs(tensors: Tensors, pool: ThreadPool, seen: set[tuple[object, ...]]
         if not sound
     ]
     without = sum(blob.crc is None for _, blob, _ in results)
-    return CrcReport(findings, len(results) - without, without)
+    return CrcReport(findings, without)
 
 
 def _crc(blob: Blob, pool: ThreadPool) -> int:
@@ -88,9 +87,9 @@ class Disagreement(NamedTuple):
 
 
 def disagreements(tensors: Tensors, *, read: bool) -> Iterator[Disagreement]:
-    for name, part in _named_parts(tensors):
-        if isinstance(part, Copies) and (ranks := part.dissenters(read=read)):
-            yield Disagreement(name, part, ranks)
+    for name, node in _named_nodes(tensors):
+        if isinstance(node, Copies) and (ranks := node.dissenters(read=read)):
+            yield Disagreement(name, node, ranks)
 
 
 def refusal(found: Disagreement, checkpoint: Checkpoint) -> Error | None:

@@ -25,17 +25,18 @@ def check_structure(tensors: Tensors, entries: list[Entry], origin: str, *, part
     if extra := [name for name in tensors if name not in known and not roles.is_buffer(name)]:
         message = f"The model from {origin} does not use {plural(len(extra), 'tensor')}: {some(extra)}."
         yield Finding("note", "unexpected", extra[0], message)
-    embedding = roles.main_embedding(tensors)
-    rows = {(entry.shape[:1], tensors[entry.name].shape[:1]) for entry in entries if entry.name == embedding}
     for entry in entries:
-        shape = tensors[entry.name].shape if entry.name in tensors else entry.shape
-        if shape == entry.shape:
-            continue
-        sizes = f"Its shape is {list(shape)}, and the model from {origin} has {list(entry.shape)}"
-        of_vocabulary = entry.name == embedding or roles.is_head(entry.name) or entry.name.endswith(".bias")
-        if of_vocabulary and (entry.shape[:1], shape[:1]) in rows and shape[1:] == entry.shape[1:]:
-            if entry.name == embedding:
-                yield Finding("note", "resized-vocabulary", entry.name, f"{sizes}: the vocabulary was resized.")
-        else:
-            cause = "Either the config is another model's, or one rank's shard was saved as if whole."
-            yield Finding("note" if entry.buffer else "damage", "shape", entry.name, f"{sizes}. {cause}")
+        if entry.name in tensors and tensors[entry.name].shape != entry.shape:
+            yield from _other_shape(entry, tensors, entries, origin)
+
+
+def _other_shape(entry: Entry, tensors: Tensors, entries: list[Entry], origin: str) -> Iterator[Finding]:
+    shape, embedding = tensors[entry.name].shape, roles.main_embedding(tensors)
+    sizes = f"Its shape is {list(shape)}, and the model from {origin} has {list(entry.shape)}"
+    resizes = {(other.shape[:1], tensors[other.name].shape[:1]) for other in entries if other.name == embedding}
+    of_vocabulary = entry.name == embedding or roles.is_head(entry.name) or entry.name.endswith(".bias")
+    if not (of_vocabulary and (entry.shape[:1], shape[:1]) in resizes and shape[1:] == entry.shape[1:]):
+        cause = "Either the config is another model's, or one rank's shard was saved as if whole."
+        yield Finding("note" if entry.buffer else "damage", "shape", entry.name, f"{sizes}. {cause}")
+    elif entry.name == embedding:
+        yield Finding("note", "resized-vocabulary", entry.name, f"{sizes}: the vocabulary was resized.")

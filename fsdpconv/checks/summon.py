@@ -74,8 +74,10 @@ def _shows_pattern(flat: _Flat, world: int) -> bool:
     copied, variety = -(-length // world), set()
     for rank in range(1, min(world, _MOST_RANKS_PROBED + 1)):
         count = min(copied, length - rank * copied)
+        if count <= 0:
+            continue
         width = min(count, _WINDOW)
-        for offset in sorted({0, (count - width) // 2, count - width}) if count > 0 else ():
+        for offset in sorted({0, (count - width) // 2, count - width}):
             (head, head_known), (source, source_known) = (
                 flat.read(rank * length + offset + shift, width) for shift in (0, rank * copied)
             )

@@ -8,6 +8,7 @@ import typer
 
 from fsdpconv.cli import commands
 from fsdpconv.cli.options import Command, Parameter
+from fsdpconv.errors import UsageError
 from fsdpconv.version import VERSION
 
 
@@ -56,7 +57,6 @@ def _callback(command: Command) -> Callable[..., None]:
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -65,3 +65,16 @@ def build_app() -> typer.Typer:
     for name in commands.NAMES:
         app.command(name)(_callback(commands.load(name)))
     return app
+
+
+def run_app(arguments: list[str]) -> int:
+    """The exit status. What typer finds wrong with the command line is raised as our own error."""
+    # typer does not export its usage error, whose home differs between its releases.
+    usage_error: Any = typer.BadParameter.__base__
+    try:
+        return int(build_app()(arguments, prog_name="fsdpconv", standalone_mode=False) or 0)
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+    except usage_error as error:
+        command = error.ctx.command_path if error.ctx else "fsdpconv"
+        raise UsageError(f"{error.format_message().rstrip('.')}. See `{command} --help`.") from None

@@ -34,18 +34,7 @@ def run(*, tensors: bool = False, json: bool = False, **arguments: Any) -> int:
 
 def _render(result: Comparison, most: int | None) -> None:
     say_notes(result.notes)
-    for side, names in (("A", result.only_in_a), ("B", result.only_in_b)):
-        if names:
-            say(f"Only in {side}: {some(names, most or len(names))}.")
-    reshaped = [f"{t.name} {list(t.shape_a)} -> {list(t.shape_b)}" for t in result.tensors if t.shape_a != t.shape_b]
-    if reshaped:
-        say(f"Shapes differ: {some(reshaped, most or len(reshaped))}.")
-    retyped = defaultdict(list)
-    for tensor in result.tensors:
-        retyped[tensor.dtype_a, tensor.dtype_b].append(tensor.name)
-    for (first, second), names in retyped.items():
-        if first != second:
-            say(f"Dtypes differ, {first} -> {second}: {some(names, 3 if most else len(names))}.")
+    _say_mismatches(result, most)
     changed = sorted((t for t in result.tensors if t.changed_elements), key=lambda t: -(t.relative or 0))
     if changed:
         rows = [(t.name, f"{t.largest:.2e}", f"{t.relative:.2e}") for t in changed[:most]]
@@ -62,6 +51,22 @@ def _render(result: Comparison, most: int | None) -> None:
     else:
         unmatched = len(result.only_in_a) + len(result.only_in_b)
         say(f"Different: {different:,} of {len(result.tensors):,} shared tensors; {unmatched:,} on one side only.")
+
+
+def _say_mismatches(result: Comparison, most: int | None) -> None:
+    """Of names, shapes and dtypes."""
+    for side, names in (("A", result.only_in_a), ("B", result.only_in_b)):
+        if names:
+            say(f"Only in {side}: {some(names, most or len(names))}.")
+    reshaped = [f"{t.name} {list(t.shape_a)} -> {list(t.shape_b)}" for t in result.tensors if t.shape_a != t.shape_b]
+    if reshaped:
+        say(f"Shapes differ: {some(reshaped, most or len(reshaped))}.")
+    retyped = defaultdict(list)
+    for tensor in result.tensors:
+        retyped[tensor.dtype_a, tensor.dtype_b].append(tensor.name)
+    for (first, second), names in retyped.items():
+        if first != second:
+            say(f"Dtypes differ, {first} -> {second}: {some(names, 3 if most else len(names))}.")
 
 
 def _picture(tensors: list[TensorDiff]) -> None:

@@ -10,24 +10,28 @@ from fsdpconv.cli.output import WarningPrinter, say, say_json
 from fsdpconv.errors import Error, UsageError
 from fsdpconv.notes import LOG
 
+_WRONG_USAGE = 2
 _INTERRUPTED = 130
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str]) -> int:
     if arguments and arguments[0] in commands.NAMES:
         command = commands.load(arguments[0])
         if (given := quick.parse(command, arguments[1:])) is not None:
-            sys.exit(command.run(**given))
-    from fsdpconv.cli.app import build_app
+            return command.run(**given)
+    from fsdpconv.cli.app import run_app
 
-    build_app()(arguments, prog_name="fsdpconv")
+    if not arguments:
+        run_app(["--help"])
+        return _WRONG_USAGE
+    return run_app(arguments)
 
 
 def run(arguments: list[str]) -> int:
     printer = WarningPrinter()
     LOG.addHandler(printer)
     try:
-        _dispatch(arguments)
+        return _dispatch(arguments)
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:
@@ -37,10 +41,9 @@ def run(arguments: list[str]) -> int:
         say(message, label="error", stream=sys.stderr)
         if "--json" in arguments:
             say_json({"error": {"type": type(error).__name__, "message": message}})
-        return 2 if isinstance(error, UsageError) else 1
+        return _WRONG_USAGE if isinstance(error, UsageError) else 1
     finally:
         LOG.removeHandler(printer)
-    return 0
 
 
 def main() -> None:

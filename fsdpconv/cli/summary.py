@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from fsdpconv.api.conversion import Conversion
 from fsdpconv.cli.output import say, say_json, say_notes, table
-from fsdpconv.text import plural, size, some
+from fsdpconv.text import number_ranges, plural, size, some
 
 
 def report(result: Conversion, as_json: bool) -> None:
@@ -32,4 +32,12 @@ def report(result: Conversion, as_json: bool) -> None:
         files = f" in {len(shards)} shards" if len(shards) > 1 else ""
         say(f"Wrote {contents}{files} to {result.output} in {result.seconds:.1f} s.")
     else:
-        say(f"This worker's part is done. {result.output} appears when the last worker finishes.")
+        say(f"This worker's part is done. {_still_to_come(result)}")
+
+
+def _still_to_come(result: Conversion) -> str:
+    awaited = result.awaited_parts
+    if not awaited:
+        return f"Another worker is putting {result.output} in place."
+    parts = f"part {awaited[0]}" if len(awaited) == 1 else f"parts {number_ranges(awaited)}"
+    return f"{result.output} is not complete: it awaits {parts}, and appears when the last worker finishes."

@@ -77,15 +77,51 @@ def _argument(data: bytes, opcode: int, start: int) -> tuple[int, int]:
     return (len(data) if opcode == _FRAME and stop + value > len(data) else stop), value
 
 
-def _simulate(data: bytes, position: int) -> int:
-    """Run the first opcodes on a stack of weights, and return where that stopped.
+class _Weights:
+    """The unpickler's stack and memo, with a weight in the place of each object.
 
     Only a tuple has weight: its length plus twice its items' weights. That bounds its depth and the cost of hashing it.
     """
-    stack: list[int] = []
-    marks: list[int] = []
-    memo: dict[int, int] = {}
-    hashed = 0
+
+    def __init__(self) -> None:
+        self._stack: list[int] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, int] = {}
+        self._hashed = 0
+
+    def run(self, opcode: int, index: int) -> None:
+        stack = self._stack
+        if opcode == _MEMOIZE:
+            self._memo[len(self._memo)] = stack[-1]
+        elif opcode in _GETS:
+            stack.append(self._memo[index])
+        elif opcode in _EFFECTS:
+            popped, pushes = _EFFECTS[opcode]
+            stack[len(stack) - popped :] = (0,) if pushes else ()
+        elif opcode in _PUTS:
+            self._memo[index] = stack[-1]
+        elif opcode == _MARK:
+            self._marks.append(len(stack))
+        elif opcode in _SHORT_TUPLES or opcode in _TO_MARK or opcode == _SETITEM:
+            self._collect(opcode)
+        else:
+            stack.append(stack[-1] if opcode == _DUP else 0)
+
+    def _collect(self, opcode: int) -> None:
+        first = self._marks.pop() if opcode in _TO_MARK else -2 if opcode == _SETITEM else 0x84 - opcode
+        items = self._stack[first:]
+        weight = len(items) + 2 * sum(items)
+        is_tuple = opcode in _SHORT_TUPLES or opcode in b"t\x91"
+        self._stack[first:] = (weight,) if is_tuple else (0,) if opcode in b"dloi" else ()
+        if opcode in _HASHING or opcode == _SETITEM:
+            self._hashed += weight
+        if weight + self._hashed > _MOST_HASHING:
+            raise ValueError("its tuples are nested past the limit")
+
+
+def _simulate(data: bytes, position: int) -> int:
+    """Run the first opcodes on weights, and return where that stopped."""
+    weights, index = _Weights(), 0
     for _ in range(_SIMULATED_OPCODES):
         if position >= len(data) or (opcode := data[position]) == _STOP:
             break
@@ -94,28 +130,8 @@ def _simulate(data: bytes, position: int) -> int:
             position += 1 + width
         else:
             position, index = _argument(data, opcode, position + 1)
-        if opcode == _MEMOIZE:
-            memo[len(memo)] = stack[-1]
-        elif opcode in _GETS:
-            stack.append(memo[index] if position < len(data) else 0)
-        elif opcode in _EFFECTS:
-            popped, pushes = _EFFECTS[opcode]
-            stack[len(stack) - popped :] = (0,) if pushes else ()
-        elif opcode in _PUTS:
-            memo[index] = stack[-1]
-        elif opcode == _MARK:
-            marks.append(len(stack))
-        elif opcode in _SHORT_TUPLES or opcode in _TO_MARK or opcode == _SETITEM:
-            first = marks.pop() if opcode in _TO_MARK else -2 if opcode == _SETITEM else 0x84 - opcode
-            items = stack[first:]
-            weight = len(items) + 2 * sum(items)
-            is_tuple = opcode in _SHORT_TUPLES or opcode in b"t\x91"
-            stack[first:] = (weight,) if is_tuple else (0,) if opcode in b"dloi" else ()
-            hashed += weight if opcode in _HASHING or opcode == _SETITEM else 0
-            if weight + hashed > _MOST_HASHING:
-                raise ValueError("its tuples are nested past the limit")
-        else:
-            stack.append(stack[-1] if opcode == _DUP else 0)
+        if position < len(data):
+            weights.run(opcode, index)
     return position
 
 

@@ -1,6 +1,7 @@
 """The header of a safetensors file."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fsdpconv import jsonfile, limits
 from fsdpconv.containers.torch_tensors import naturals
@@ -23,8 +24,8 @@ def has_safetensors_magic(file: File, start: int = 0) -> bool:
     return head[4:] == b"\0\0\0\0{"
 
 
-def open_safetensors(file: File, start: int = 0) -> SafetensorsFile:
-    """Read the header at `start`, and prove that its tensors fill the rest of the file without a gap."""
+def _read_header(file: File, start: int) -> tuple[dict[str, Any], int]:
+    """The header, and where the data begins."""
     if not has_safetensors_magic(file, start):
         file.refuse_lfs_pointer()
         if file.size < start + 9:
@@ -35,7 +36,12 @@ def open_safetensors(file: File, start: int = 0) -> SafetensorsFile:
     data_start = start + 8 + length
     if data_start > file.size:
         raise truncated(file, "it ends inside its header")
-    header = jsonfile.parse_object(file.read(start + 8, length), file)
+    return jsonfile.parse_object(file.read(start + 8, length), file), data_start
+
+
+def open_safetensors(file: File, start: int = 0) -> SafetensorsFile:
+    """Read the header at `start`, and prove that its tensors fill the rest of the file without a gap."""
+    header, data_start = _read_header(file, start)
     tensors: Tensors = {}
     position = 0
     with parsing(file):

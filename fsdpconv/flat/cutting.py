@@ -50,12 +50,20 @@ def owner_of(name: str, paths: Container[str]) -> str | None:
     return None
 
 
-def cut(units: list[Unit], entries: list[Entry], stored: Tensors, origin: str) -> Tensors:
-    """Every tensor of the model, from the units and the tensors `stored` by name beside them."""
-    members: dict[str, list[Entry]] = {unit.path: [] for unit in units}
-    result = dict(stored)
-    doubtful: Tensors = {}
-    orphans: list[Entry] = []
+class _Sorted(NamedTuple):
+    """Where each parameter of a layout is to be found."""
+
+    whole: Tensors
+    """Stored by name, beside the units."""
+    doubtful: Tensors
+    """Vectors that are stored by name, and may be in a unit too."""
+    members: dict[str, list[Entry]]
+    """By the path of the unit that must hold them."""
+    orphans: list[Entry]
+
+
+def _sort_entries(units: list[Unit], entries: list[Entry], stored: Tensors) -> _Sorted:
+    found = _Sorted(dict(stored), {}, {unit.path: [] for unit in units}, [])
     for entry in entries:
         if entry.buffer:
             continue
@@ -64,11 +72,17 @@ def cut(units: list[Unit], entries: list[Entry], stored: Tensors, origin: str) -
             # A vector that lay wholly on the one rank whose copy we have looks like an ignored module's.
             if len(entry.shape) != 1 or isinstance(tensor, Copies):
                 continue
-            doubtful[entry.name] = tensor
+            found.doubtful[entry.name] = tensor
         else:
-            result.pop(entry.name, None)
-        owner = owner_of(entry.name, members)
-        (orphans if owner is None else members[owner]).append(entry)
+            found.whole.pop(entry.name, None)
+        owner = owner_of(entry.name, found.members)
+        (found.orphans if owner is None else found.members[owner]).append(entry)
+    return found
+
+
+def cut(units: list[Unit], entries: list[Entry], stored: Tensors, origin: str) -> Tensors:
+    """Every tensor of the model, from the units and the tensors `stored` by name beside them."""
+    result, doubtful, members, orphans = _sort_entries(units, entries, stored)
     ties = {entry.name: entry.tied_to or entry.name for entry in entries}
     for unit in sorted(units, key=lambda unit: -len(unit.path)):
         elsewhere = {ties[name] for name in result if name in ties and name not in doubtful}

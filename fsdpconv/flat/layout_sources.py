@@ -18,7 +18,7 @@ from fsdpconv.readers.subtrees import select_weights
 from fsdpconv.readers.wrappers import unwrapped
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
-from fsdpconv.tensors.stored import Stored
+from fsdpconv.tensors.stored import storage_key
 
 _FACTORY = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 
@@ -52,8 +52,7 @@ def _reference(place: Place) -> FlatLayout:
     entries = []
     for name, tensor in unwrapped(select_weights(checkpoint, place, notes).named()).items():
         tensor.spot_check()
-        identity = (tensor.blob, tensor.view) if isinstance(tensor, Stored) and tensor.numel else tensor
-        first = first_names.setdefault(identity, name)
+        first = first_names.setdefault(storage_key(tensor), name)
         # Buffers are not marked in a state dict. They show by being stored whole in the checkpoint.
         entries.append(Entry(name, tensor.shape, tied_to=None if first == name else first))
     return FlatLayout(entries, str(place))

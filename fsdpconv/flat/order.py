@@ -1,21 +1,18 @@
 """Settles the order of parameters. Equal-sized ones swap without a trace, so the right total proves nothing."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.flat.layout import Entry
-from fsdpconv.model import families
+from fsdpconv.flat.cutting import has_fragments
+from fsdpconv.flat.layout import Entry, FlatLayout
+from fsdpconv.flat.releases import by_release
 from fsdpconv.model.config import Config
+from fsdpconv.names.recognition import in_memory
 from fsdpconv.notes import Notes
-
-_LLAMA_OLD = ("gate_proj", "down_proj", "up_proj")
-_LLAMA_NEW = ("gate_proj", "up_proj", "down_proj")
-_GEMMA2_USUAL = ("post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
-_GEMMA2_445 = ("pre_feedforward_layernorm", "post_feedforward_layernorm", "post_attention_layernorm")
-_ROBERTA_OLD = ("word_embeddings", "position_embeddings", "token_type_embeddings", "LayerNorm")
-_ROBERTAS = ("roberta", "roberta-prelayernorm", "data2vec-text", "xmod")
+from fsdpconv.readers.subtrees import Selection
+from fsdpconv.readers.wrappers import ddp_prefix, strip_wrappers
+from fsdpconv.tensors.lazy import Tensors
 
 
 @dataclass
@@ -24,7 +21,6 @@ class Evidence:
     """Every module's path in registration order, from the state dict's `_metadata`."""
     fragments: list[str]
     """Every tensor's name in order, where use_orig_params=True left them beside the flat parameters."""
-    stored_names: list[str]
 
     def covers(self, entries: Sequence[Entry]) -> bool:
         """Whether the checkpoint knows every parameter by the name that the layout gives it."""
@@ -38,7 +34,7 @@ class Evidence:
         return all(entry.module in modules for entry in parameters) and not any(e.module in parents for e in fused)
 
 
-def by_evidence(entries: list[Entry], evidence: Evidence, notes: Notes) -> list[Entry] | None:
+def _by_evidence(entries: list[Entry], evidence: Evidence, notes: Notes) -> list[Entry] | None:
     """The entries in the order that the checkpoint itself records, if it records one."""
     if not (evidence.fragments or evidence.modules) or not evidence.covers(entries):
         return None
@@ -58,74 +54,52 @@ def _parameters(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if not entry.buffer]
 
 
-def _with_siblings_as(entries: list[Entry], order: Sequence[str]) -> list[Entry]:
-    """Wherever the named modules are siblings, put them in the given order."""
-    pattern = re.compile(rf"(.*)\.({'|'.join(order)})\.\w+")
-    slots: dict[str, list[tuple[int, int]]] = {}
-    for index, entry in enumerate(entries):
-        if match := pattern.fullmatch(entry.name):
-            slots.setdefault(match[1], []).append((index, order.index(match[2])))
-    result = list(entries)
-    for siblings in slots.values():
-        for (target, _), (source, _) in zip(siblings, sorted(siblings, key=lambda slot: slot[1]), strict=True):
-            result[target] = entries[source]
-    return result
+def gather_evidence(selection: Selection, entries: list[Entry], beside: Tensors, *, ordered: bool) -> Evidence:
+    """`beside` are the tensors beside the flat parameters. Their order counts only if the format keeps it."""
+    prefix = ddp_prefix(selection.named())
+    modules = [f"{strip_wrappers(module)}.".removeprefix(prefix).rstrip(".") for module in selection.module_order]
+    fragments = list(beside) if ordered and has_fragments(entries, beside) else []
+    return Evidence(list(dict.fromkeys(modules)), fragments)
 
 
-def by_release(entries: list[Entry], evidence: Evidence, config: Config, library: str, notes: Notes) -> list[Entry]:
-    """The order of the transformers release that trained the model, for a layout that release `library` built."""
-    stamp, kind = config.stamp, config.model_type
-    stamped = f"config.json's stamp ({config.fields.get('transformers_version')})"
+def as_published(entries: list[Entry], config: Config | None) -> list[Entry]:
+    """A layout that transformers 5 built, under the published names, which transformers 4 also trained under."""
+    naming = in_memory(config)
+    published = []
+    for entry in entries:
+        tied_to = entry.tied_to and next(iter(naming.published_shapes(entry.tied_to, entry.shape)))
+        for name, shape in naming.published_shapes(entry.name, entry.shape).items():
+            published.append(Entry(name, shape, entry.buffer, tied_to))
+    return published
 
-    def decided(order: Sequence[str], reason: str, *, certain: bool) -> list[Entry]:
-        message = f"Parameter order: {', '.join(order) or 'as transformers ' + library + ' has it'}, going by {reason}."
-        if certain:
-            notes.tell(message)
-        else:
-            notes.warn(f"{message} If the model was trained with another release, choose the order with --layout.")
-        return _with_siblings_as(entries, order) if order else entries
 
-    def stored(suffix: str) -> bool:
-        return any(name.endswith(suffix) for name in evidence.stored_names)
+def order_given_layout(layout: FlatLayout, evidence: Evidence, notes: Notes) -> list[Entry]:
+    """The entries of the user's --layout, in the order in which FSDP flattened them."""
+    if ordered := _by_evidence(layout.entries, evidence, notes):
+        return ordered
+    if evidence.modules or evidence.fragments:
+        notes.warn("The layout names modules that the checkpoint does not list, so its order is taken on trust.")
+    else:
+        notes.tell("Parameter order: as the layout gives it; the checkpoint records none.")
+    return layout.entries
 
-    if kind == "llama":
-        if not stored(".inv_freq"):
-            return decided(
-                _LLAMA_NEW, "the absence of inv_freq buffers, which rules out transformers 4.30", certain=True
-            )
-        if stamp and stamp < (4, 31, 0, -1):
-            return decided(_LLAMA_OLD, f"the saved inv_freq buffers and {stamped}", certain=False)
-        if stamp == (4, 31, 0, 0):
-            return decided(_LLAMA_NEW, f"the saved inv_freq buffers and {stamped}", certain=False)
-        raise _unsettled(config, "Llama's MLP is gate, down, up before transformers 4.31 and gate, up, down since")
-    # A base model's config may be older than the training run, but hardly newer.
-    trained_then = stamp is not None and config.beside_checkpoint
-    if kind == "gemma2":
-        if stamp and (4, 45, 0, 0) <= stamp < (4, 47, 0, -1):
-            return decided(_GEMMA2_445, stamped, certain=False)
-        if stamp and (stamp >= (4, 47, 0, 0) or (trained_then and stamp < (4, 45, 0, -1))):
-            return decided(_GEMMA2_USUAL, stamped, certain=False)
-        raise _unsettled(
-            config, "Gemma 2's post_attention_layernorm comes last of its norms in transformers 4.45 and 4.46"
+
+def order_built_layout(
+    layout: FlatLayout, evidence: Evidence, config: Config, stored: Sequence[str], notes: Notes
+) -> list[Entry]:
+    """The same for a layout that the installed transformers built. `stored` is every name in the checkpoint."""
+    import transformers
+
+    published = as_published(layout.entries, config)
+    for spelling in (layout.entries, published):
+        if ordered := _by_evidence(spelling, evidence, notes):
+            return ordered
+    if evidence.modules or evidence.fragments:
+        raise AmbiguousError(
+            f"The layout from {layout.origin} does not fit: the checkpoint lists other modules. The model "
+            "was wrapped, adapted, or built by another transformers release. Describe it with --layout."
         )
-    if kind == "phi" and not (stamp and stamp >= (4, 37, 0, 0)):
-        raise _unsettled(config, "Phi's q, k and v are one matrix before transformers 4.37")
-    if kind in _ROBERTAS and stored(".position_ids"):
-        return decided(_ROBERTA_OLD, "the saved position_ids buffer, which only transformers 4 has", certain=True)
-    if kind == "gpt_neox" or not families.is_reordered(kind):
-        return decided((), f"no known change to the order of {kind or 'this model'}", certain=True)
-    if stamp and (stamp[0] >= 5 or trained_then):
-        if (stamp[0] >= 5) == (int(library.partition(".")[0]) >= 5):
-            return decided((), stamped, certain=False)
-        if kind in _ROBERTAS and stamp[0] < 5:
-            return decided(_ROBERTA_OLD, stamped, certain=False)
-    raise _unsettled(config, f"transformers 4 and 5 lay out {kind} differently")
-
-
-def _unsettled(config: Config, reordering: str) -> AmbiguousError:
-    return AmbiguousError(
-        f"The order of the parameters is not settled: {reordering}, and neither the checkpoint nor the stamp in "
-        f"config.json ({config.fields.get('transformers_version', 'none')}) shows which was trained. Nothing is lost. "
-        "Run `fsdpconv inspect SRC --model BASE --save-layout layout.json` with the transformers release of the "
-        "training run, or reorder that file's lines by hand; then pass --layout layout.json."
-    )
+    # GPT-NeoX's head was renamed in transformers 5, and shows by its old name where it is a unit of its own.
+    has_old_head = any(name.startswith("embed_out.") for name in stored)
+    entries = published if has_old_head else layout.entries
+    return by_release(entries, stored, config, transformers.__version__, notes)

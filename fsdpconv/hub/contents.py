@@ -10,7 +10,7 @@ from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.formats import candidates_in
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
-from fsdpconv.writers.plan import ADAPTER, ADAPTER_CONFIG, INDEX, SINGLE, is_weight_file
+from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, INDEX, SINGLE, is_weight_file
 
 CARD = "README.md"
 
@@ -36,15 +36,7 @@ def model_files(folder: Place, notes: Notes) -> list[str]:
 
 def _weights(folder: Place, names: list[str]) -> list[str]:
     if not any(name.endswith(".safetensors") for name in names) and INDEX not in names:
-        try:
-            locate([folder], Notes(quiet=True))
-        except SourceError:
-            raise SourceError(f"{folder} holds no model: there is no {SINGLE}, index or adapter in it.") from None
-        except Error:
-            pass  # The conversion will say what is wrong with it.
-        raise SourceError(
-            f"{folder} is not converted. Run `fsdpconv to-safetensors {shlex.quote(str(folder))} OUT`; push OUT."
-        )
+        raise _not_converted(folder)
     candidates = candidates_in(folder, names)
     if len(candidates) > 1:
         raise DamagedError(
@@ -62,6 +54,22 @@ def _weights(folder: Place, names: list[str]) -> list[str]:
         if SINGLE not in names:
             raise DamagedError(f"{folder} has shards but no {INDEX}. Convert it again to get one.")
         return [SINGLE]
+    return _indexed_files(folder)
+
+
+def _not_converted(folder: Place) -> SourceError:
+    try:
+        locate([folder], Notes(quiet=True))
+    except SourceError:
+        return SourceError(f"{folder} holds no model: there is no {SINGLE}, index or adapter in it.")
+    except Error:
+        pass  # The conversion will say what is wrong with it.
+    return SourceError(
+        f"{folder} is not converted. Run `fsdpconv to-safetensors {shlex.quote(str(folder))} OUT`; push OUT."
+    )
+
+
+def _indexed_files(folder: Place) -> list[str]:
     promised = (folder / INDEX).open().read_json()["weight_map"]
     for shard in sorted(set(promised.values())):
         held = open_safetensors((folder / shard).open()).tensors.keys()

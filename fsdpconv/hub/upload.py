@@ -9,7 +9,7 @@ from fsdpconv.errors import Error, OutputError, UsageError
 from fsdpconv.hub.contents import CARD, model_card
 from fsdpconv.notes import Notes
 from fsdpconv.text import some
-from fsdpconv.writers.plan import is_weight_file
+from fsdpconv.writers.layouts.layout import is_weight_file
 
 _AGAIN = "Run the same command again: files that arrived are not sent twice."
 

@@ -2,13 +2,17 @@
 
 import os
 import re
+from functools import cached_property
 
 from fsdpconv.errors import SourceError
+from fsdpconv.notes import Notes
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.series.grouping import resolve_series
+from fsdpconv.readers.subtrees import select_weights
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.tensors.lazy import Tensors
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*(@[\w./-]+)?")
 _WEIGHTS = re.compile(r"(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
@@ -48,7 +52,24 @@ class BaseModel:
             if bars_were_on:
                 enable_progress_bars()
 
-    def weights(self) -> Candidate | None:
+    @cached_property
+    def tensors(self) -> Tensors:
+        """Under the names in its files; empty if it has none. Only headers are read here."""
+        if self._weights is None:
+            return {}
+        checkpoint = self._weights.read()
+        if checkpoint.problems:
+            raise checkpoint.problems[0]
+        return select_weights(checkpoint, self._weights, Notes(quiet=True)).named()
+
+    def identity(self) -> object:
+        """Changes with the weights: a Hub model's commit, or else the dates of the files."""
+        if self.on_hub or self._weights is None:
+            return self.folder.name
+        return sorted(repr(place.open().version) for place in self._weights.files)
+
+    @cached_property
+    def _weights(self) -> Candidate | None:
         """The files that from_pretrained would load. A Hub model's are local if they happen to be in the cache."""
         local = _published_weights(self.folder)
         if not self.on_hub or (local and local.files and not resolve_series(local).problems):

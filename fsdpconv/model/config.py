@@ -1,7 +1,10 @@
 """config.json as raw JSON. Saving it through transformers would rewrite fields that other releases need."""
 
+from __future__ import annotations
+
 import re
 from copy import deepcopy
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fsdpconv import jsonfile
@@ -9,14 +12,22 @@ from fsdpconv.model import families
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
+_FLOATS = {"float64", "float32", "float16", "bfloat16"}
 _TIE = "tie_word_embeddings"
 
+FieldPath = tuple[str, ...]
 
+
+@dataclass(frozen=True)
 class Config:
-    def __init__(self, fields: dict[str, Any], origin: str, *, beside_checkpoint: bool) -> None:
-        self.original, self.fields = fields, deepcopy(fields)
-        self.origin, self.beside_checkpoint = origin, beside_checkpoint
-        self.changes: list[str] = []
+    """Never changed in place: each patch gives a new one, which lists what has changed."""
+
+    fields: dict[str, Any]
+    original: dict[str, Any]
+    """The fields as they were read."""
+    origin: str
+    beside_checkpoint: bool
+    changes: tuple[str, ...] = ()
 
     @property
     def model_type(self) -> str:
@@ -28,10 +39,13 @@ class Config:
         return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
     @property
+    def text_path(self) -> FieldPath:
+        """Where the fields of the language model are, which a multimodal config nests."""
+        return next(((name,) for name in _TEXT_CONFIGS if isinstance(self.fields.get(name), dict)), ())
+
+    @property
     def text(self) -> dict[str, Any]:
-        """The fields of the language model, which a multimodal config nests."""
-        nested = (self.fields.get(name) for name in _TEXT_CONFIGS)
-        return next((fields for fields in nested if isinstance(fields, dict)), self.fields)
+        return _section(self.fields, self.text_path)
 
     def number(self, *names: str) -> int | None:
         """The first of the language model's named sizes that the config states."""
@@ -48,31 +62,50 @@ class Config:
         match = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(.*)", str(self.fields.get("transformers_version")))
         return (*map(int, match.groups()[:3]), -1 if match[4] else 0) if match else None
 
-    def _set(self, fields: dict[str, Any], name: str, value: Any) -> None:
-        if fields.get(name) != value:
-            owner = "".join(f"{key}." for key, nested in self.fields.items() if nested is fields)
-            old = jsonfile.inline(fields[name]) if name in fields else "unset"
-            self.changes.append(f"{owner}{name}: {old} -> {jsonfile.inline(value)}")
-            fields[name] = value
+    def with_field(self, path: FieldPath, value: Any) -> Config:
+        *parents, name = path
+        if _section(self.fields, tuple(parents)).get(name) == value:
+            return self
+        fields = deepcopy(self.fields)
+        section = _section(fields, tuple(parents))
+        old = jsonfile.inline(section[name]) if name in section else "unset"
+        section[name] = value
+        change = f"{'.'.join(path)}: {old} -> {jsonfile.inline(value)}"
+        return replace(self, fields=fields, changes=(*self.changes, change))
 
-    def strip_fsdp_prefix(self) -> None:
-        if any(name.startswith("FSDP") for name in self.architectures):
-            self._set(self.fields, "architectures", [name.removeprefix("FSDP") for name in self.architectures])
+    def without_fsdp_prefix(self) -> Config:
+        if not any(name.startswith("FSDP") for name in self.architectures):
+            return self
+        return self.with_field(("architectures",), [name.removeprefix("FSDP") for name in self.architectures])
 
-    def untie(self) -> None:
-        self._set(self.fields, _TIE, False)
-        self._set(self.text, _TIE, False)
+    def untied(self) -> Config:
+        return self.with_field((_TIE,), False).with_field((*self.text_path, _TIE), False)
 
-    def set_vocabulary(self, size: int) -> None:
-        self._set(self.text, "vocab_size", size)
-        if "vocab_size" in self.fields:
-            self._set(self.fields, "vocab_size", size)
+    def with_vocabulary(self, size: int) -> Config:
+        config = self.with_field((*self.text_path, "vocab_size"), size)
+        return config.with_field(("vocab_size",), size) if "vocab_size" in self.fields else config
 
-    def set_dtype(self, dtype: str, *, requested: bool) -> None:
-        """transformers 4.46 knows only `torch_dtype`, later ones prefer `dtype`, and vLLM reads nested configs."""
-        for fields in (self.fields, *(value for key, value in self.fields.items() if key.endswith("_config"))):
-            stated = {str(fields[n]) for n in _DTYPE_FIELDS if fields.get(n)} if isinstance(fields, dict) else set()
-            stale = stated and stated != {dtype} and stated <= {"float64", "float32", "float16", "bfloat16"}
-            if (requested and fields is self.fields) or (stale and (requested or fields in (self.fields, self.text))):
+    def with_dtype(self, dtype: str, *, requested: bool) -> Config:
+        """transformers 4.46 knows only `torch_dtype`, later ones prefer `dtype`, and vLLM reads nested configs.
+
+        Without a cast, only the fields of the language model are corrected: a tower may well have another dtype.
+        """
+        nested = [(key,) for key, value in self.fields.items() if key.endswith("_config") and isinstance(value, dict)]
+        sections: list[FieldPath] = [(), *nested] if requested else [(), self.text_path]
+        config = self
+        for path in sections:
+            if (requested and not path) or _states_another_dtype(_section(config.fields, path), dtype):
                 for name in _DTYPE_FIELDS:
-                    self._set(fields, name, dtype)
+                    config = config.with_field((*path, name), dtype)
+        return config
+
+
+def _section(fields: dict[str, Any], path: FieldPath) -> dict[str, Any]:
+    for key in path:
+        fields = fields[key]
+    return fields
+
+
+def _states_another_dtype(section: dict[str, Any], dtype: str) -> bool:
+    stated = {str(section[name]) for name in _DTYPE_FIELDS if section.get(name)}
+    return bool(stated - {dtype}) and stated <= _FLOATS

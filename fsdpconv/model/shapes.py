@@ -33,48 +33,58 @@ def refuse_fragments(tensors: Tensors) -> None:
         )
 
 
-def reconcile(tensors: Tensors, config: Config, notes: Notes, *, shapes_inferred: bool) -> None:
+def reconcile(tensors: Tensors, config: Config, notes: Notes, *, shapes_inferred: bool) -> Config:
     """Refuse shapes that contradict the config, except for a resized vocabulary, which is patched."""
-
-    def contradiction(name: str, field: str, expected: int) -> DamagedError:
-        cause = (
-            "These files store no global shape, so the last rank's files are probably missing: find them, or those "
-            "shards are lost."
-            if shapes_inferred
-            else "Either the config is another model's (check --model), or one rank's to_local() shards were saved "
-            "as if whole, and the rest is lost. Save with torch.distributed.checkpoint next time."
-        )
-        return DamagedError(
-            f"{name} has the shape {list(tensors[name].shape)}, but config.json from {config.origin} says "
-            f"{field} is {expected}. {cause}"
-        )
-
     embedding = roles.main_embedding(tensors)
     if embedding and len(tensors[embedding].shape) != 2:
         embedding = None
-    width, vocabulary = config.number("hidden_size", "n_embd", "d_model"), config.number("vocab_size")
-    own_width = any(config.text.get(field) not in (None, width) for field in _OWN_WIDTH)
-    if width and not own_width:
-        if embedding and tensors[embedding].shape[1] != width:
-            raise contradiction(embedding, "the hidden size", width)
-        for name, shape in _main_norms(tensors, embedding).items():
-            if shape != (width,):
-                raise contradiction(name, "the hidden size", width)
-    if not embedding or not vocabulary or own_width or any(field in config.text for field in _OWN_ROWS):
-        return
+    width = config.number("hidden_size", "n_embd", "d_model")
+    if any(config.text.get(field) not in (None, width) for field in _OWN_WIDTH):
+        return config
+    if width and (name := _of_another_width(tensors, embedding, width)):
+        raise _contradiction(name, tensors, config, f"the hidden size is {width}", shapes_inferred)
+    vocabulary = config.number("vocab_size")
+    if not embedding or not vocabulary or any(field in config.text for field in _OWN_ROWS):
+        return config
+    if name := _of_another_vocabulary(tensors, embedding, config, shapes_inferred):
+        raise _contradiction(name, tensors, config, f"vocab_size is {vocabulary}", shapes_inferred)
     rows = tensors[embedding].shape[0]
-    heads = [name for name in tensors if roles.is_head(name) and tensors[name].shape[1:] == (width,)]
-    if rows == vocabulary:
-        is_causal = any(name.endswith("ForCausalLM") for name in config.architectures)
-        if is_causal and "lm_head.weight" in heads and tensors["lm_head.weight"].shape[0] != rows:
-            raise contradiction("lm_head.weight", "vocab_size", vocabulary)
-        return
-    disagreeing = any(tensors[name].shape[0] != rows for name in heads)
-    if disagreeing or not width or (rows < vocabulary and (shapes_inferred or _has_narrow_mlp(tensors, config))):
-        raise contradiction(embedding, "vocab_size", vocabulary)
-    config.set_vocabulary(rows)
     if rows < vocabulary:
         notes.warn(f"The vocabulary shrank from {vocabulary:,} to {rows:,}. Check that the tokenizer fits it.")
+    return config if rows == vocabulary else config.with_vocabulary(rows)
+
+
+def _contradiction(name: str, tensors: Tensors, config: Config, claim: str, shapes_inferred: bool) -> DamagedError:
+    cause = (
+        "These files store no global shape, so the last rank's files are probably missing: find them, or those "
+        "shards are lost."
+        if shapes_inferred
+        else "Either the config is another model's (check --model), or one rank's to_local() shards were saved "
+        "as if whole, and the rest is lost. Save with torch.distributed.checkpoint next time."
+    )
+    return DamagedError(
+        f"{name} has the shape {list(tensors[name].shape)}, but config.json from {config.origin} says {claim}. {cause}"
+    )
+
+
+def _of_another_width(tensors: Tensors, embedding: str | None, width: int) -> str | None:
+    if embedding and tensors[embedding].shape[1] != width:
+        return embedding
+    return next((name for name, shape in _main_norms(tensors, embedding).items() if shape != (width,)), None)
+
+
+def _of_another_vocabulary(tensors: Tensors, embedding: str, config: Config, shapes_inferred: bool) -> str | None:
+    """A tensor whose rows differ from the config's vocabulary in a way that no resize explains."""
+    rows, width = tensors[embedding].shape
+    vocabulary = config.number("vocab_size") or 0
+    heads = [name for name in tensors if roles.is_head(name) and tensors[name].shape[1:] == (width,)]
+    disagreeing = [name for name in heads if tensors[name].shape[0] != rows]
+    if rows == vocabulary:
+        is_causal = any(name.endswith("ForCausalLM") for name in config.architectures)
+        return "lm_head.weight" if is_causal and "lm_head.weight" in disagreeing else None
+    is_a_shard = rows < vocabulary and (shapes_inferred or _has_narrow_mlp(tensors, config))
+    states_width = config.number("hidden_size", "n_embd", "d_model") is not None
+    return embedding if disagreeing or is_a_shard or not states_width else None
 
 
 def _main_norms(tensors: Tensors, embedding: str | None) -> dict[str, Shape]:

@@ -78,8 +78,11 @@ def search_path(candidate: Candidate, base: BaseModel | None) -> list[Folder]:
     places = []
     for place in candidate.folders:
         places.append(place)
-        for _ in range(len(candidate.subpath) or bool(_INNER_FOLDER.fullmatch(place.name) and candidate.sharded)):
-            places.append(place := place.parent)
+        # Up to SRC; or one level above an SRC that is itself a trainer's inner folder.
+        is_inner = candidate.sharded and _INNER_FOLDER.fullmatch(place.name) is not None
+        for _ in range(len(candidate.subpath) or int(is_inner)):
+            place = place.parent
+            places.append(place)
     folders = []
     for place in {place.identity(): place for place in places}.values():
         folders.append(folder := Folder(place, str(place), True))
@@ -87,14 +90,18 @@ def search_path(candidate: Candidate, base: BaseModel | None) -> list[Folder]:
     return [*folders, Folder(base.folder, base.name, False)] if base else folders
 
 
-def find_config(folders: list[Folder], notes: Notes) -> tuple[Config, Folder] | None:
+def find_config(folders: list[Folder], notes: Notes) -> Config | None:
     for folder in folders:
         if CONFIG in folder.names:
             fields = folder.read_json(CONFIG)
             if not folder.beside_checkpoint or {"model_type", "architectures"} & fields.keys():
-                return Config(fields, folder.label, beside_checkpoint=folder.beside_checkpoint), folder
+                return Config(fields, fields, folder.label, folder.beside_checkpoint)
             notes.tell(f"Ignored {folder.place / CONFIG}: it has no model_type, so it is no Hugging Face config.")
     return None
+
+
+def home_of(config: Config, folders: list[Folder]) -> Folder:
+    return next(folder for folder in folders if folder.label == config.origin)
 
 
 @dataclass
@@ -103,13 +110,13 @@ class SideFile:
     origin: str
 
 
-def collect(folders: list[Folder], config: tuple[Config, Folder] | None, notes: Notes) -> dict[str, SideFile]:
+def collect(folders: list[Folder], config: Config | None, notes: Notes) -> dict[str, SideFile]:
     homes = _tokenizer_homes(folders, notes)
     for name in _SINGLES:
         if home := next((folder for folder in folders if name in folder.names), None):
             homes[name] = home
     if config:
-        homes[CONFIG] = config[1]
+        homes[CONFIG] = home_of(config, folders)
     files = {name: SideFile(folder.read(name), folder.label) for name, folder in homes.items()}
     settings = [jsonfile.parse_object(files[n].data, homes[n].place / n) for n in files if n.endswith("config.json")]
     files |= _remote_code(settings, folders, notes)
@@ -117,8 +124,8 @@ def collect(folders: list[Folder], config: tuple[Config, Folder] | None, notes: 
         notes.warn(
             "No config.json was found, so from_pretrained cannot open the result. Name the base model with --model."
         )
-    elif config[0].changes:
-        files[CONFIG].data = jsonfile.render(config[0].fields)
+    elif config.changes:
+        files[CONFIG].data = jsonfile.render(config.fields)
     if not any(_is_tokenizer_file(name) or "processor" in name for name in files):
         notes.warn("No tokenizer was found. Give --model a folder or Hub id that has one.")
     return dict(sorted(files.items()))
@@ -148,7 +155,8 @@ def _remote_code(settings: list[dict[str, Any]], folders: list[Folder], notes: N
     pending = []
     for fields in settings:
         mapping = fields.get("auto_map") or ()
-        for entry in mapping.values() if isinstance(mapping, dict) else [mapping]:
+        entries = list(mapping.values()) if isinstance(mapping, dict) else [mapping]
+        for entry in entries:
             references = entry if isinstance(entry, list) else [entry]
             pending += [ref.partition(".")[0] for ref in references if isinstance(ref, str) and "--" not in ref]
     named = set(pending)

@@ -39,8 +39,12 @@ def uniquely(renamed: Iterable[tuple[str, str, LazyTensor]]) -> Tensors:
     origins: dict[str, str] = {}
     for old, new, tensor in renamed:
         if new in tensors:
-            raise AmbiguousError(
-                f"{origins[new]} and {old} would both be named {new}. Leave one out with --exclude, or change --rename."
-            )
+            raise name_clash(origins[new], old, new)
         tensors[new], origins[new] = tensor, old
     return tensors
+
+
+def name_clash(first: str, second: str, name: str) -> AmbiguousError:
+    return AmbiguousError(
+        f"{first} and {second} would both be named {name}. Leave one out with --exclude, or change --rename."
+    )

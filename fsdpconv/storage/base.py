@@ -43,6 +43,9 @@ class File(ABC):
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027 - a hint that most files ignore
         """Announce the (start, stop) ranges that will be read, so that neighbours can be fetched together."""
 
+    def require_unchanged(self) -> None:  # noqa: B027 - only a whole file can tell
+        """Raise if the file is no longer as it was when it was first seen."""
+
     def is_lfs_pointer(self) -> bool:
         return self.size < 1024 and self.read(0, len(_LFS_MAGIC)) == _LFS_MAGIC
 
@@ -97,13 +100,17 @@ class Window(File):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         # Parsing a zip takes many tiny reads at its two ends, and each would be a request.
-        for first in (0, max(0, self._length - _END)) if self.remote else ():
+        if not (self.remote and self._read_at_an_end(offset, out)):
+            self._file.read_into(self._start + offset, out)
+
+    def _read_at_an_end(self, offset: int, out: memoryview) -> bool:
+        for first in (0, max(0, self._length - _END)):
             if first <= offset and offset + len(out) <= min(first + _END, self._length):
                 if first not in self._ends:
                     self._ends[first] = self._file.read(self._start + first, min(_END, self._length))
                 out[:] = self._ends[first][offset - first :][: len(out)]
-                return
-        self._file.read_into(self._start + offset, out)
+                return True
+        return False
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
         self._file.expect((self._start + start, self._start + stop) for start, stop in ranges)

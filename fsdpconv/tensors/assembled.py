@@ -91,10 +91,12 @@ def assemble(name: str, dtype: DType, shape: Shape, pieces: Iterable[Piece], adv
     return Assembled(dtype, shape, kept, starts)
 
 
-def concatenate(name: str, parts: Sequence[tuple[int | None, LazyTensor]]) -> LazyTensor:
-    """(rank, tensor) pairs joined along their first axis."""
-    first = parts[0][1]
-    rows = [0, *accumulate(tensor.shape[0] for _, tensor in parts)]
-    zeros = (0,) * (len(first.shape) - 1)
-    pieces = [Piece((row, *zeros), tensor, rank) for row, (rank, tensor) in zip(rows, parts, strict=False)]
-    return assemble(name, first.dtype, (rows[-1], *first.shape[1:]), pieces, "The files are from different runs.")
+def concatenate(name: str, ranked: Sequence[tuple[int | None, LazyTensor]], axis: int = 0) -> LazyTensor:
+    """(rank, tensor) pairs joined along an axis."""
+    first = ranked[0][1]
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    pieces, position = [], 0
+    for rank, tensor in ranked:
+        pieces.append(Piece((*[0] * len(before), position, *[0] * len(after)), tensor, rank))
+        position += tensor.shape[axis]
+    return assemble(name, first.dtype, (*before, position, *after), pieces, "The files are from different runs.")

@@ -1,13 +1,27 @@
-"""Tensors whose values are calculated: casts, and reductions of partial values."""
+"""Tensors whose values are in no file: constants, casts, and reductions of partial values."""
 
 from collections.abc import Sequence
 
-from fsdpconv.tensors.dtypes import BF16, F16, F32, F64, DType
-from fsdpconv.tensors.lazy import LazyTensor
+from fsdpconv.tensors.dtypes import BF16, F16, F32, F64, U8, DType
+from fsdpconv.tensors.lazy import LazyTensor, Shape
 
 _CACHE_SIZED = 1 << 18
 _LARGEST = {F16: 65504.0, BF16: 3.3895313892515355e38, F32: 3.4028234663852886e38, F64: 1.7976931348623157e308}
 REDUCTIONS = {"sum": "add", "avg": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
+
+
+class Constant(LazyTensor):
+    """Bytes that are in memory."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes, dtype: DType = U8, shape: Shape | None = None) -> None:
+        super().__init__(dtype, (len(data) // dtype.size,) if shape is None else shape)
+        self._data = memoryview(data)
+
+    def fill(self, start: int, out: memoryview) -> None:
+        first = start * self.dtype.size
+        out[:] = self._data[first : first + len(out)]
 
 
 class Cast(LazyTensor):

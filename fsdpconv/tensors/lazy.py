@@ -77,6 +77,15 @@ class Unreadable(LazyTensor):
         raise self.error
 
 
+class Outline(LazyTensor):
+    """A dtype and a shape without values, for working out what would become of a tensor."""
+
+    __slots__ = ()
+
+    def fill(self, start: int, out: memoryview) -> None:
+        raise NotImplementedError("an outline has no values")
+
+
 def reachable(tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None) -> Iterator[LazyTensor]:
     """The tensors and everything that they read, each once, except those already `seen`."""
     seen = set() if seen is None else seen

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable
 
 from fsdpconv.storage.base import File
-from fsdpconv.tensors.boxes import boxes_of_range, row_major_strides
+from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.dtypes import DType
+from fsdpconv.tensors.gathering import Gatherer, distance, is_contiguous, reach
 from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE, LazyTensor, Shape, reachable
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-_CHEAP_READ = 32 << 10
-_LARGEST_GATHER = 4 << 20
 
 
 class Blob:
@@ -58,9 +51,9 @@ class Stored(Leaf):
 
     def __init__(self, dtype: DType, shape: Shape, blob: Blob, offset: int = 0, strides: Shape | None = None) -> None:
         super().__init__(dtype, shape)
-        dense = row_major_strides(shape)
-        self.blob, self.offset, self.strides = blob, offset, dense if strides is None else strides
-        self.contiguous = all(n == 1 or a == b for n, a, b in zip(shape, self.strides, dense, strict=True))
+        self.blob, self.offset = blob, offset
+        self.strides = row_major_strides(shape) if strides is None else strides
+        self.contiguous = strides is None or is_contiguous(shape, strides)
 
     def stored(self) -> Stored:
         return self
@@ -71,7 +64,7 @@ class Stored(Leaf):
     @property
     def bytes_needed(self) -> int:
         """How large the blob must be."""
-        return (self.offset + self._reach(self.shape)) * self.dtype.size if self.numel else 0
+        return (self.offset + reach(self.shape, self.strides)) * self.dtype.size if self.numel else 0
 
     @property
     def view(self) -> tuple[object, ...]:
@@ -79,7 +72,7 @@ class Stored(Leaf):
         return self.dtype, self.shape, self.offset, self.strides, self.blob.size
 
     def narrow(self, offsets: Shape, sizes: Shape) -> Stored:
-        return Stored(self.dtype, sizes, self.blob, self._position(offsets), self.strides)
+        return Stored(self.dtype, sizes, self.blob, self.offset + distance(offsets, self.strides), self.strides)
 
     def block_hint(self) -> int:
         return max(self.blob.block_hint(), BLOCK if self.contiguous else LARGE_BLOCK)
@@ -91,42 +84,13 @@ class Stored(Leaf):
     def fill(self, start: int, out: memoryview) -> None:
         if self.contiguous:
             self._read(self.offset + start, out)
-            return
-        import numpy as np
-
-        target = np.frombuffer(out, f"V{self.dtype.size}")
-        for offsets, sizes in boxes_of_range(self.shape, start, len(target)):
-            count = math.prod(sizes)
-            self._gather(self._position(offsets), target[:count].reshape(sizes))
-            target = target[count:]
+        else:
+            remote = self.blob.file.remote
+            Gatherer(self._read, self.dtype.size, self.shape, self.offset, self.strides, remote).fill(start, out)
 
     def _read(self, position: int, out: memoryview) -> None:
         file, first = self.blob.locate()
         file.read_into(first + position * self.dtype.size, out)
-
-    def _position(self, offsets: Shape) -> int:
-        return self.offset + sum(index * stride for index, stride in zip(offsets, self.strides, strict=True))
-
-    def _reach(self, sizes: Shape) -> int:
-        return 1 + sum((size - 1) * stride for size, stride in zip(sizes, self.strides, strict=True))
-
-    def _gather(self, position: int, target: NDArray[Any]) -> None:
-        """Read a box in one piece if it is dense enough in the blob; else halve it along its widest stride."""
-        import numpy as np
-
-        size = self.dtype.size
-        reach = self._reach(target.shape) * size
-        worthwhile = _LARGEST_GATHER if self.blob.file.remote else max(_CHEAP_READ, 4 * target.nbytes)
-        if reach <= min(worthwhile, _LARGEST_GATHER):
-            raw = bytearray(reach)
-            self._read(position, memoryview(raw))
-            steps = [stride * size if n > 1 else 0 for n, stride in zip(target.shape, self.strides, strict=True)]
-            target[...] = np.ndarray(target.shape, target.dtype, raw, strides=steps)
-            return
-        axis = max((axis for axis, n in enumerate(target.shape) if n > 1), key=self.strides.__getitem__)
-        half, before = target.shape[axis] // 2, (slice(None),) * axis
-        self._gather(position, target[(*before, slice(half))])
-        self._gather(position + half * self.strides[axis], target[(*before, slice(half, None))])
 
 
 def plan_reads(tensors: Iterable[LazyTensor]) -> None:
@@ -137,8 +101,10 @@ def plan_reads(tensors: Iterable[LazyTensor]) -> None:
             file.expect([(start, stop)])
 
 
-def same_storage(first: LazyTensor, second: LazyTensor) -> bool:
-    """Whether two tensors are one view of one storage, as tied weights are."""
-    if isinstance(first, Stored) and isinstance(second, Stored):
-        return first.blob is second.blob and first.view == second.view
-    return first is second
+def files_behind(tensor: LazyTensor) -> set[File]:
+    return {leaf.extent()[0] for leaf in reachable([tensor]) if isinstance(leaf, Leaf)}
+
+
+def storage_key(tensor: LazyTensor) -> Hashable:
+    """Equal for tensors that are one view of one storage, as tied weights are."""
+    return (tensor.blob, tensor.view) if isinstance(tensor, Stored) and tensor.numel else tensor

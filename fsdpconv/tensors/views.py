@@ -1,8 +1,10 @@
-"""Tensors that select elements of another."""
+"""Tensors that select or reorder the elements of another. A view of a view reads the first one's source directly."""
 
 from collections.abc import Sequence
 
-from fsdpconv.tensors.lazy import LazyTensor, Shape
+from fsdpconv.tensors.boxes import row_major_strides
+from fsdpconv.tensors.gathering import Gatherer, is_contiguous
+from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, LazyTensor, Shape
 
 
 class Slice(LazyTensor):
@@ -23,37 +25,66 @@ class Slice(LazyTensor):
         self.source.fill(self.start + start, out)
 
 
-class Rows(LazyTensor):
-    """Rows of another tensor, in a given order."""
+class Strided(LazyTensor):
+    """Elements of another tensor, picked by an offset and strides as torch.as_strided picks them."""
 
-    __slots__ = ("rows", "source")
+    __slots__ = ("offset", "source", "strides")
 
-    def __init__(self, source: LazyTensor, rows: Sequence[int]) -> None:
-        super().__init__(source.dtype, (len(rows), *source.shape[1:]))
-        self.source, self.rows = source, rows
+    def __init__(self, source: LazyTensor, shape: Shape, offset: int, strides: Shape) -> None:
+        super().__init__(source.dtype, shape)
+        self.source, self.offset, self.strides = source, offset, strides
 
     def inputs(self) -> Sequence[LazyTensor]:
         return (self.source,)
 
+    def block_hint(self) -> int:
+        # Each block of a transposed matrix reaches across all of its source, so blocks had better be few.
+        is_transposed = self.strides[-1] != 1
+        return max(self.source.block_hint(), LARGE_BLOCK if is_transposed else BLOCK)
+
     def fill(self, start: int, out: memoryview) -> None:
-        import numpy as np
-
-        size, width = self.dtype.size, self.numel // len(self.rows)
-        first, skipped = divmod(start, width)
-        wanted = np.array(self.rows[first : -(-(start + len(out) // size) // width)])
-        # Permutations stay within a head, so reading the span that the rows come from wastes little.
-        low, high = int(wanted.min()), int(wanted.max()) + 1
-        span = np.frombuffer(self.source.read(low * width, (high - low) * width), np.uint8)
-        picked = span.reshape(high - low, width * size)[wanted - low].reshape(-1)
-        out[:] = picked[skipped * size :][: len(out)].data
+        costly = self.source.block_hint() > BLOCK
+        Gatherer(self.source.fill, self.dtype.size, self.shape, self.offset, self.strides, costly).fill(start, out)
 
 
-def rows_of(source: LazyTensor, first: int, count: int) -> Slice:
-    return Slice(source, first * (source.numel // source.shape[0]), (count, *source.shape[1:]))
+def _geometry(tensor: LazyTensor) -> tuple[LazyTensor, int, Shape]:
+    """What a tensor reads, from which offset, and with which strides."""
+    if isinstance(tensor, Strided):
+        return tensor.source, tensor.offset, tensor.strides
+    if isinstance(tensor, Slice):
+        return tensor.source, tensor.start, row_major_strides(tensor.shape)
+    return tensor, 0, row_major_strides(tensor.shape)
 
 
-def unstack(source: LazyTensor) -> list[LazyTensor]:
-    """The tensors along the first axis."""
-    return [
-        Slice(source, index * (source.numel // source.shape[0]), source.shape[1:]) for index in range(source.shape[0])
-    ]
+def _view(source: LazyTensor, shape: Shape, offset: int, strides: Shape) -> LazyTensor:
+    if 0 in shape:
+        return Slice(source, 0, shape)
+    if not is_contiguous(shape, strides):
+        return Strided(source, shape, offset, strides)
+    return source if shape == source.shape else Slice(source, offset, shape)
+
+
+def narrow(tensor: LazyTensor, axis: int, first: int, count: int) -> LazyTensor:
+    source, offset, strides = _geometry(tensor)
+    shape = (*tensor.shape[:axis], count, *tensor.shape[axis + 1 :])
+    return _view(source, shape, offset + first * strides[axis], strides)
+
+
+def unstack(tensor: LazyTensor, axis: int = 0) -> list[LazyTensor]:
+    """The tensors along an axis, without that axis."""
+    source, offset, strides = _geometry(tensor)
+    shape, kept_strides = (*tensor.shape[:axis], *tensor.shape[axis + 1 :]), (*strides[:axis], *strides[axis + 1 :])
+    return [_view(source, shape, offset + index * strides[axis], kept_strides) for index in range(tensor.shape[axis])]
+
+
+def transpose(tensor: LazyTensor, first: int, second: int) -> LazyTensor:
+    source, offset, strides = _geometry(tensor)
+    order = list(range(len(tensor.shape)))
+    order[first], order[second] = order[second], order[first]
+    return _view(source, tuple(tensor.shape[axis] for axis in order), offset, tuple(strides[axis] for axis in order))
+
+
+def reshape(tensor: LazyTensor, shape: Shape) -> LazyTensor:
+    if shape == tensor.shape:
+        return tensor
+    return Slice(tensor.source, tensor.start, shape) if isinstance(tensor, Slice) else Slice(tensor, 0, shape)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable
 
 from fsdpconv.errors import UsageError
 from fsdpconv.model import roles
@@ -10,8 +10,8 @@ from fsdpconv.notes import Notes
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.tensors.stored import storage_key
 from fsdpconv.text import plural, some
-from fsdpconv.transforms.edits import matching
 
 _SPELLINGS = {
     **dict.fromkeys(("bf16", "bfloat16"), BF16),
@@ -20,7 +20,7 @@ _SPELLINGS = {
 }
 # Routers add these small biases to scores near 1, so rounding them changes which experts run.
 _ROUTER_BIAS = re.compile(r"(e_score_correction_bias|expert_bias(_E)?)$")
-_QUANTIZATION_PART = re.compile(
+_QUANTIZATION_STATE = re.compile(
     r"(.*)\.(weight\.(absmax|quant_map|nested_\w+|quant_state\.\w+)|weight_(global_)?scale(_inv|_2)?|input_scale|SCB|qweight)$"
 )
 
@@ -33,30 +33,34 @@ def parse_dtype(spelling: object) -> DType:
 
 
 def quantized(tensors: Tensors) -> set[str]:
-    """Packed weights and their scales. bitsandbytes packs 4-bit values into floats so that FSDP can shard them."""
-    modules = {match[1] for name in tensors if (match := _QUANTIZATION_PART.match(name))}
-    return {
-        name
-        for name, tensor in tensors.items()
-        if (
-            modules
-            and (_QUANTIZATION_PART.match(name) or (name.rpartition(".")[0] in modules and not name.endswith(".bias")))
-        )
-        or (tensor.shape[1:] == (1,) and tensor.numel > 1 and re.search(r"(base_layer|_proj)\.weight$", name))
-    }
+    """Packed weights and their scales."""
+    companions = {name: match[1] for name in tensors if (match := _QUANTIZATION_STATE.match(name))}
+    modules = set(companions.values())
+    found = set(companions)
+    for name, tensor in tensors.items():
+        module, _, leaf = name.rpartition(".")
+        # bitsandbytes packs 4-bit values into a column of floats, so that FSDP can shard them.
+        is_column = tensor.shape[1:] == (1,) and tensor.numel > 1
+        if (module in modules and leaf != "bias") or (
+            is_column and name.endswith(("base_layer.weight", "_proj.weight"))
+        ):
+            found.add(name)
+    return found
 
 
-def cast(tensors: Tensors, dtype: DType, keep: Sequence[str], notes: Notes) -> Tensors:
-    kept = quantized(tensors) | {name for name, t in tensors.items() if t.dtype is F32 and _ROUTER_BIAS.search(name)}
-    for glob in keep:
-        kept |= (names := matching(glob, tensors))
-        if not names:
-            notes.warn(f"--keep-fp32 '{glob}' matches no tensor.")
+def cast(tensors: Tensors, dtype: DType, keep: Collection[str], notes: Notes) -> Tensors:
+    """`keep` names the tensors that the user wants left as they are."""
+    biases = {name for name, tensor in tensors.items() if tensor.dtype is F32 and _ROUTER_BIAS.search(name)}
+    kept = quantized(tensors) | biases | set(keep)
     wanted = [name for name, tensor in tensors.items() if tensor.dtype.castable and tensor.dtype is not dtype]
     if spared := [name for name in wanted if name in kept]:
         notes.tell(f"Left {plural(len(spared), 'tensor')} uncast: {some(spared, 2)}.")
-    casts = {tensors[name]: _cast(tensors[name], dtype) for name in wanted if name not in kept}
-    return tensors | {name: casts[tensors[name]] for name in wanted if name not in kept}
+    result = dict(tensors)
+    casts: dict[Hashable, LazyTensor] = {}  # Tied tensors share one cast, and so stay tied.
+    for name in wanted:
+        if name not in kept:
+            result[name] = casts.setdefault(storage_key(tensors[name]), _cast(tensors[name], dtype))
+    return result
 
 
 def _cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
@@ -72,6 +76,10 @@ def main_dtype(tensors: Tensors) -> DType | None:
         if tensor.dtype.castable and not (tensor.shape[2:] and roles.is_buffer(name)):  # Old causal masks are large.
             counts[tensor.dtype] += tensor.numel
     return counts.most_common(1)[0][0] if counts else None
+
+
+def has_overflowed(tensors: Tensors) -> bool:
+    return any(isinstance(tensor, Cast) and tensor.overflowed for tensor in tensors.values())
 
 
 def warn_of_overflow(tensors: Tensors, notes: Notes) -> None:

@@ -1,1 +1,1 @@
-"""Shard plans, file formats, staging and commit."""
+"""What the output files are (`layouts/`), and where they go (`sinks/`). A plan is all that passes between them."""

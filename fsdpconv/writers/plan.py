@@ -1,107 +1,84 @@
-"""Every byte of the output's layout, decided before any weight is read."""
+"""Every byte of the output, decided before any weight is read."""
 
-import json
-import re
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
-from fsdpconv import jsonfile, limits
-from fsdpconv.errors import UnsupportedError
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
-from fsdpconv.text import natural
-
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
-ADAPTER = "adapter_model.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
-_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
 
 
-def is_weight_file(name: str) -> bool:
-    """Whether a file belongs to a weight set such as we write. A stale adapter config would be loaded, so it does."""
-    return name in (INDEX, SINGLE, ADAPTER, ADAPTER_CONFIG) or _SHARD.fullmatch(name) is not None
+class Part(NamedTuple):
+    """One worker's share of a conversion. Numbers count from 0."""
+
+    number: int = 0
+    of: int = 1
 
 
-@dataclass
-class Shard:
+@dataclass(frozen=True, eq=False)
+class PlannedFile:
     name: str
-    header: bytes
-    tensors: Tensors
-    """In file order."""
+    """Relative to OUT, with `/` between folders."""
+    segments: Sequence[bytes | LazyTensor]
+    """The contents, end to end. Each tensor starts at a multiple of its element size."""
+    tensors: Tensors = field(default_factory=dict)
+    """The weights in it, by name."""
+    origin: str | None = None
+    """The folder or Hub id that it is a copy from."""
+    in_order: bool = False
+    """Whether a segment depends on those before it having been read."""
+    validate: Callable[[Path], None] | None = None
+    """Lets the library that will open the file have a look at a local copy."""
 
-    @property
+    @cached_property
     def size(self) -> int:
-        return len(self.header) + sum(tensor.nbytes for tensor in self.tensors.values())
+        return sum(len(segment) if isinstance(segment, bytes) else segment.nbytes for segment in self.segments)
+
+    @cached_property
+    def data(self) -> bytes | None:
+        """The contents of a small file, such as a config. None for one that must be streamed."""
+        known = [segment for segment in self.segments if isinstance(segment, bytes)]
+        return b"".join(known) if len(known) == len(self.segments) else None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    shards: list[Shard]
-    small_files: dict[str, bytes] = field(default_factory=dict)
+    files: Sequence[PlannedFile]
+    entry_points: tuple[str, ...] = ()
+    """The names that make a folder load. Old ones are removed first, and new ones come last, in this order."""
+    replaces: Callable[[str], bool] = lambda name: False
+    """Whether a file in OUT belongs to an earlier result, and must go even if this one has none of its name."""
 
     @property
     def names(self) -> list[str]:
-        return [*(shard.name for shard in self.shards), *self.small_files]
+        return [file.name for file in self.files]
 
-    def share(self, part: int, parts: int) -> list[Shard]:
-        """The shards of worker `part`, counted from 0. Each shard goes, largest first, to whoever has least."""
-        loads, mine = [0] * min(parts, len(self.shards)), set()
-        for size, name in sorted(((shard.size, shard.name) for shard in self.shards), reverse=True):
-            worker = loads.index(min(loads))
-            loads[worker] += size
-            if worker == part:
-                mine.add(name)
-        return [shard for shard in self.shards if shard.name in mine]
+    @property
+    def streamed(self) -> list[PlannedFile]:
+        return [file for file in self.files if file.data is None]
 
+    def commit_order(self, name: str) -> int:
+        return self.entry_points.index(name) if name in self.entry_points else -1
 
-def _shard(name: str, tensors: Tensors) -> Shard:
-    # Widest elements first, so that every tensor is aligned without a gap, which the format forbids.
-    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.size))
-    # transformers 4 refuses a file without this metadata.
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    position = 0
-    for key, tensor in ordered.items():
-        if tensor.dtype.safetensors is None or key in header or key.encode(errors="replace").decode() != key:
-            raise UnsupportedError(f"safetensors cannot hold {key} ({tensor.dtype}). Use --exclude, or to-torch.")
-        offsets = (position, position := position + tensor.nbytes)
-        header[key] = {"dtype": tensor.dtype.safetensors, "shape": tensor.shape, "data_offsets": offsets}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > limits.JSON_BYTES:
-        raise UnsupportedError(f"{name} would have too many tensors for one header. Lower --max-shard-size.")
-    return Shard(name, len(text).to_bytes(8, "little") + text, ordered)
+    def share(self, part: Part) -> list[PlannedFile]:
+        """Each streamed file goes, largest first, to the worker that has least. The first worker has the small ones."""
+        loads = [0] * min(part.of, len(self.streamed))
+        workers = {}
+        for file in sorted(self.streamed, key=lambda file: (file.size, file.name), reverse=True):
+            workers[file] = loads.index(min(loads))
+            loads[workers[file]] += file.size
+        return [file for file in self.files if workers.get(file, 0) == part.number]
 
-
-def _by_name(tensors: Tensors) -> Tensors:
-    """One order whatever the source's format, so that equal weights give equal files."""
-    return {name: tensors[name] for name in sorted(tensors, key=natural)}
-
-
-def _size_of(tensor: LazyTensor) -> int:
-    return tensor.nbytes
-
-
-def plan_model(tensors: Tensors, max_shard_size: int) -> Plan:
-    tensors = _by_name(tensors)
-    total = sum(map(_size_of, tensors.values()))
-    groups = {SINGLE: list(tensors)}
-    if total > max_shard_size:
-        from huggingface_hub import split_state_dict_into_shards_factory
-
-        groups = split_state_dict_into_shards_factory(
-            tensors,
-            get_storage_size=_size_of,
-            filename_pattern="model{suffix}.safetensors",
-            max_shard_size=max_shard_size,
-        ).filename_to_tensors
-    shards = [_shard(file, {name: tensors[name] for name in names}) for file, names in groups.items()]
-    homes = {name: file for file, names in groups.items() for name in names}
-    index = {
-        "metadata": {"total_parameters": sum(tensor.numel for tensor in tensors.values()), "total_size": total},
-        "weight_map": {name: homes[name] for name in tensors},
-    }
-    return Plan(shards, {INDEX: jsonfile.render(index)})
-
-
-def plan_adapter(tensors: Tensors, config: dict[str, object]) -> Plan:
-    """PEFT reads an adapter from one file only."""
-    return Plan([_shard(ADAPTER, _by_name(tensors))], {ADAPTER_CONFIG: jsonfile.render(config)})
+    def fingerprint(self, identity: object) -> str:
+        """Equal for two runs that would write the same bytes. `identity` is whatever decides the tensors' values."""
+        digest = hashlib.sha256(repr(identity).encode())
+        for file in self.files:
+            digest.update(repr((file.name, file.size)).encode())
+            for segment in file.segments:
+                if isinstance(segment, bytes):
+                    digest.update(segment)
+        return digest.hexdigest()[:24]

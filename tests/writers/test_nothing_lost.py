@@ -145,7 +145,7 @@ def failing(monkeypatch, name, code, after):
 @pytest.mark.parametrize(
     ("call", "code", "after", "words"),
     [
-        ("pwrite", errno.ENOSPC, 3, "disk space"),
+        ("pwrite", errno.ENOSPC, 1, "disk space"),
         ("fsync", errno.EIO, 1, "Cannot write"),
         ("preadv", errno.EIO, 150, ".distcp"),
     ],

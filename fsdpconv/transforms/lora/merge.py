@@ -1,7 +1,7 @@
 """Merges adapters into base weights, or says why that cannot be done exactly."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
 from fsdpconv.model import roles
@@ -11,7 +11,7 @@ from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import F32, DType
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import plural
-from fsdpconv.transforms import base_weights, casting, hub_names, ties
+from fsdpconv.transforms import base_weights, casting, ties
 from fsdpconv.transforms.lora.merged import MergedBias, MergedWeight
 from fsdpconv.transforms.lora.settings import Settings
 from fsdpconv.transforms.lora.split import PeftTensors, Target
@@ -36,40 +36,43 @@ def _cannot(reason: str) -> UnsupportedError:
     return UnsupportedError(f"This adapter cannot be merged exactly: {reason}. Use --lora adapter or --lora keep.")
 
 
-def merge(
-    peft: PeftTensors, settings: Settings, config: Config | None, load_base: Callable[[], Tensors], notes: Notes
-) -> Tensors:
+def refuse_unmergeable(settings: Settings, *, holds_base: bool) -> None:
     if settings.fields.get("peft_type", "LORA") != "LORA":
         raise _cannot(f"it is of the type {settings.fields['peft_type']}")
     if option := next((option for option in _UNMERGEABLE if settings.fields.get(option)), None):
         raise _cannot(f"it uses {option}")
-    settings.tell_scales(peft, notes)
-    tensors = dict(peft.base) if peft.holds_base else _onto_published(peft, settings, config, load_base())
-    name_of = _published(None if peft.holds_base else config)
-    tensors |= {name_of(name): tensor for name, tensor in peft.saved.items()}
+    init = settings.fields.get("init_lora_weights")
+    if not holds_base and str(init).lower().startswith(_BASE_ALTERING_INITS):
+        raise _cannot(f"init_lora_weights={init} changed the base weights, and the checkpoint does not hold them")
+
+
+def merge(peft: PeftTensors, settings: Settings, config: Config | None, base: Tensors) -> Tensors:
+    """`base` is the base model's weights under the adapter's names, if the checkpoint does not hold them."""
+    tensors = (peft.base if peft.holds_base else _overlaid(base, peft, config)) | peft.saved
     packed = casting.quantized(tensors)
     for target in peft.targets.values():
-        name, scale = name_of(f"{target.name}.weight"), settings.scale(target)
-        base = tensors.get(name)
-        if name in packed or name.replace(".weight", ".qweight") in tensors or (base and not base.dtype.castable):
+        name = f"{target.name}.weight"
+        weight = tensors.get(name)
+        if name in packed or f"{target.name}.qweight" in tensors or (weight and not weight.dtype.castable):
             raise _cannot(f"the base weight {name} is quantized")
-        if base is None:
+        if weight is None:
             raise _cannot(f"there is no base weight {name}")
-        transposed = _is_transposed(target, base, settings, config)
-        tensors[name] = _as(MergedWeight(base, target, scale, transposed=transposed), base.dtype)
+        # Not worked out yet: a job that only looks at names and shapes needs no alpha.
+        scale = partial(settings.scale, target)
+        transposed = _is_transposed(target, weight, settings, config)
+        tensors[name] = _as(MergedWeight(weight, target, scale, transposed=transposed), weight.dtype)
         if added := target.factors.get("lora_B.bias"):
-            bias = tensors.get(name_of(f"{target.name}.bias"))
+            bias = tensors.get(f"{target.name}.bias")
             if bias is None or bias.shape != added.shape or "lora_magnitude_vector" in target.factors:
                 raise _cannot(f"{target.name} has a lora_bias that its base layer has no place for")
-            tensors[name_of(f"{target.name}.bias")] = _as(MergedBias(bias, added, scale), bias.dtype)
-    notes.tell(f"Merged LoRA into {plural(len(peft.targets), 'weight')}.")
-    if not any(_has_trained(target) for target in peft.targets.values()):
-        notes.warn("The LoRA update is zero everywhere, as before training: the merged weights equal the base model's.")
+            tensors[f"{target.name}.bias"] = _as(MergedBias(bias, added, scale), bias.dtype)
     return tensors
 
 
-def _published(config: Config | None) -> Callable[[str], str]:
-    return lambda name: hub_names.published_name(name, config)
+def report_merge(peft: PeftTensors, notes: Notes) -> None:
+    notes.tell(f"Merged LoRA into {plural(len(peft.targets), 'weight')}.")
+    if not any(_has_trained(target) for target in peft.targets.values()):
+        notes.warn("The LoRA update is zero everywhere, as before training: the merged weights equal the base model's.")
 
 
 def _as(tensor: LazyTensor, dtype: DType) -> LazyTensor:
@@ -80,22 +83,17 @@ def _has_trained(target: Target) -> bool:
     return all(factor.read().strip(b"\0") for factor in (target.up, target.down))
 
 
-def _onto_published(peft: PeftTensors, settings: Settings, config: Config | None, base: Tensors) -> Tensors:
+def _overlaid(base: Tensors, peft: PeftTensors, config: Config | None) -> Tensors:
     """The base model's weights, overlaid with the whole tensors that came with the adapter."""
-    if str(init := settings.fields.get("init_lora_weights")).lower().startswith(_BASE_ALTERING_INITS):
-        raise _cannot(f"init_lora_weights={init} changed the base weights, and the checkpoint does not hold them")
-    name_of = _published(config)
-    touched = [name_of(name) for name in (*(f"{module}.weight" for module in peft.targets), *peft.base, *peft.saved)]
+    touched = peft.model_names
     base = base_weights.spelled_like(base, touched)
     # Training only one of a tied pair leaves the other as the base model had it.
     if config and config.ties_head and any(roles.is_embedding(name) or roles.is_head(name) for name in touched):
-        head = next(filter(roles.is_head, touched), name_of("lm_head.weight"))
         embedding = roles.main_embedding(peft.base)
-        was_shared = embedding is not None and embedding.removesuffix(".weight") in peft.targets
-        base = ties.with_head(
-            base | ({name_of(embedding): peft.base[embedding]} if embedding and was_shared else {}), head
-        )
-    return base | {name_of(name): tensor for name, tensor in peft.base.items()}
+        if embedding and embedding.removesuffix(".weight") in peft.targets:
+            base = base | {embedding: peft.base[embedding]}
+        base = ties.with_head(base, next(filter(roles.is_head, touched), "lm_head.weight"))
+    return base | peft.base
 
 
 def _is_transposed(target: Target, base: LazyTensor, settings: Settings, config: Config | None) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from fsdpconv.tensors.dtypes import F32
@@ -31,7 +31,7 @@ class MergedWeight(LazyTensor):
 
     __slots__ = ("_column_norms", "base", "scale", "target", "transposed")
 
-    def __init__(self, base: LazyTensor, target: Target, scale: float, *, transposed: bool) -> None:
+    def __init__(self, base: LazyTensor, target: Target, scale: Callable[[], float], *, transposed: bool) -> None:
         super().__init__(F32, base.shape)
         self.base, self.target, self.scale, self.transposed = base, target, scale, transposed
         self._column_norms: Array | None = None
@@ -45,7 +45,7 @@ class MergedWeight(LazyTensor):
             down = _floats(self.target.down).reshape(self.target.rank, -1)
             up = _floats(self.target.up).reshape(-1, self.target.rank)
             left, right = (down.T, up.T) if self.transposed else (up, down)
-            _threads.state = {"left": left, "right": right}
+            _threads.state = {"left": left, "right": right, "scale": self.scale()}
             if "lora_magnitude_vector" in self.target.factors:
                 _threads.state["magnitude"] = _floats(self.target.factors["lora_magnitude_vector"])
             _threads.owner, _threads.tile = self, (-1, None)
@@ -55,7 +55,7 @@ class MergedWeight(LazyTensor):
     def _sum(self, rows: slice) -> Array:
         state = self._state()
         total: Array = state["left"][rows] @ state["right"]
-        total *= self.scale
+        total *= state["scale"]
         total += _floats(self.base, rows.start * total.shape[1], total.size).reshape(total.shape)
         return total
 
@@ -85,9 +85,9 @@ class MergedWeight(LazyTensor):
         height = max(1, _TILE_ELEMENTS // width)
         while len(target):
             index, skipped = divmod(start, height * width)
-            part = self._tile(index * height, height)[skipped:][: len(target)]
-            target[: len(part)] = part
-            start, target = start + len(part), target[len(part) :]
+            run = self._tile(index * height, height)[skipped:][: len(target)]
+            target[: len(run)] = run
+            start, target = start + len(run), target[len(run) :]
 
 
 class MergedBias(LazyTensor):
@@ -95,7 +95,7 @@ class MergedBias(LazyTensor):
 
     __slots__ = ("added", "base", "scale")
 
-    def __init__(self, base: LazyTensor, added: LazyTensor, scale: float) -> None:
+    def __init__(self, base: LazyTensor, added: LazyTensor, scale: Callable[[], float]) -> None:
         super().__init__(F32, base.shape)
         self.base, self.added, self.scale = base, added, scale
 
@@ -104,4 +104,4 @@ class MergedBias(LazyTensor):
 
     def fill(self, start: int, out: memoryview) -> None:
         count = len(out) // F32.size
-        out[:] = (_floats(self.base, start, count) + _floats(self.added, start, count) * self.scale).tobytes()
+        out[:] = (_floats(self.base, start, count) + _floats(self.added, start, count) * self.scale()).tobytes()

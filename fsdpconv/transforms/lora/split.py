@@ -3,9 +3,11 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.model import roles
+from fsdpconv.readers.slices import module_path
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import some
 
@@ -50,6 +52,13 @@ class PeftTensors:
     saved: Tensors = field(default_factory=dict)
     """The trained copies of `modules_to_save`, under the base model's names."""
     saved_modules: set[str] = field(default_factory=set)
+    stored_names: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """For each tensor of the base model, the stored ones that hold or adapt it."""
+
+    @property
+    def model_names(self) -> list[str]:
+        """The base model's names for everything that is stored or adapted here."""
+        return [*(f"{module}.weight" for module in self.targets), *self.base, *self.saved]
 
     @property
     def holds_base(self) -> bool:
@@ -70,33 +79,50 @@ def has_adapters(tensors: Tensors) -> bool:
 
 def split_peft(tensors: Tensors) -> PeftTensors:
     peft = PeftTensors()
-    found: dict[str, Tensors] = defaultdict(dict)
-    adapters = set()
+    factors: dict[str, Tensors] = defaultdict(dict)
+    adapters: set[str | None] = set()
     for stored, tensor in tensors.items():
-        name = stored.replace(PREFIX, "", 1) if stored.startswith(PREFIX) or f".{PREFIX}" in stored else stored
-        if match := _MATRIX.fullmatch(name):
-            found[match[1]][f"{match[2]}.{match[4]}"] = tensor
-            adapters.add(match[3])
-        elif match := _VECTOR.fullmatch(name):
-            found[match[1]][match[2]] = tensor
-            adapters.add(match[3])
-        elif match := _SAVED.fullmatch(name):
-            peft.saved[f"{match[1]}.{match[3]}"] = tensor
-            peft.saved_modules.add(match[1])
-            adapters.add(match[2])
-        elif _UNKNOWN.search(name) or name.count(".base_layer.") > 1:
-            raise UnsupportedError(f"{stored} belongs to a kind of adapter that is not PEFT's LoRA. Use --lora keep.")
+        role, module, leaf, adapter = _parse(stored)
+        adapters.add(adapter)
+        model_leaf = leaf if role != "factor" else "bias" if leaf.endswith("bias") else "weight"
+        peft.stored_names[module_path(module, model_leaf)].append(stored)
+        if role == "factor":
+            factors[module][leaf] = tensor
+        elif role == "saved":
+            peft.saved[f"{module}.{leaf}"] = tensor
+            peft.saved_modules.add(module)
         else:
-            peft.base[name.replace(".base_layer.", ".").replace(".original_module.", ".")] = tensor
+            peft.base[module_path(module, leaf)] = tensor
     if len(named := sorted(filter(None, adapters))) > 1:
         raise UnsupportedError(
             f"The checkpoint holds several adapters ({some(named)}), and which were active is not stored. Use --lora "
             f"keep, or leave one for --lora adapter or merge by excluding the others: --exclude '*.{named[-1]}*'."
         )
-    if not found:
+    if not factors:
         raise UnsupportedError("This is a PEFT model without LoRA tensors. Use --lora keep to write it as stored.")
-    peft.targets = {name: _checked(Target(name, members)) for name, members in found.items()}
+    peft.targets = {name: _checked(Target(name, members)) for name, members in factors.items()}
     return peft
+
+
+class _Parsed(NamedTuple):
+    role: Literal["factor", "saved", "base"]
+    module: str
+    leaf: str
+    adapter: str | None = None
+
+
+def _parse(stored: str) -> _Parsed:
+    name = stored.replace(PREFIX, "", 1) if stored.startswith(PREFIX) or f".{PREFIX}" in stored else stored
+    if match := _MATRIX.fullmatch(name):
+        return _Parsed("factor", match[1], f"{match[2]}.{match[4]}", match[3])
+    if match := _VECTOR.fullmatch(name):
+        return _Parsed("factor", match[1], match[2], match[3])
+    if match := _SAVED.fullmatch(name):
+        return _Parsed("saved", match[1], match[3], match[2])
+    if _UNKNOWN.search(name) or name.count(".base_layer.") > 1:
+        raise UnsupportedError(f"{stored} belongs to a kind of adapter that is not PEFT's LoRA. Use --lora keep.")
+    module, _, leaf = name.replace(".base_layer.", ".").replace(".original_module.", ".").rpartition(".")
+    return _Parsed("base", module, leaf)
 
 
 def _checked(target: Target) -> Target:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from fsdpconv.writers.disk import UNSUPPORTED
+from fsdpconv.writers.sinks.local.disk import UNSUPPORTED
 
 
 def _host() -> str:
@@ -61,9 +61,10 @@ class Lock:
         return True
 
     def close(self, *, remove: bool = False) -> None:
-        for path in [self._note] * self._holds_note + [self._path] * remove:
-            with suppress(OSError):
-                path.unlink()
+        for path, is_ours in ((self._note, self._holds_note), (self._path, remove)):
+            if is_ours:
+                with suppress(OSError):
+                    path.unlink()
         os.close(self._descriptor)
         if remove and os.name == "nt":  # An open file cannot be removed there.
             with suppress(OSError):

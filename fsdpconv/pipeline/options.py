@@ -3,18 +3,20 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
-from fsdpconv.storage.open_files import PathLike, is_url
+from fsdpconv.storage.open_files import PathLike
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.transforms.casting import parse_dtype
 from fsdpconv.transforms.edits import parse_rename
 
 Sources = PathLike | Sequence[PathLike]
-"""A checkpoint's folder, its parent, a file or a URL; or several, which are the parts of one checkpoint."""
+"""A checkpoint's folder, its parent, a file or a URL; or several, which are the pieces of one checkpoint."""
+
+# The first of each is the default.
+_CHOICES = {"names": ("hub", "stored"), "lora": ("auto", "merge", "adapter", "keep")}
 
 
 class ReadOptions(TypedDict, total=False):
@@ -55,6 +57,31 @@ class Options:
     fill_missing: bool
     trust_remote_code: bool
 
+    @property
+    def selects(self) -> bool:
+        """Whether the user leaves tensors out on purpose."""
+        return bool(self.include or self.exclude)
+
+    def without_lora(self) -> "Options":
+        return replace(self, lora="auto", lora_alpha=None, lora_config=None)
+
+    def identity(self) -> tuple[object, ...]:
+        """What these options add to a result's identity. Paths may be spelled differently on each machine."""
+        return astuple(replace(self, model=None, layout=None, lora_config=None, dtype=None))
+
+    def as_words(self) -> list[str]:
+        """The command-line options that give these."""
+        words = []
+        for name, value in vars(self).items():
+            flag = f"--{name.replace('_', '-')}"
+            if value is True:
+                words.append(flag)
+            elif isinstance(value, tuple):
+                words += [word for item in value for word in (flag, item)]
+            elif value and value != _CHOICES.get(name, (None,))[0]:
+                words += [flag, str(value)]
+        return words
+
 
 def _several(value: str | Sequence[str] | None) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value or ())
@@ -64,7 +91,8 @@ def _path(value: PathLike | None) -> str | None:
     return None if value is None else os.fspath(value)
 
 
-def _choice(given: ReadOptions, name: str, *choices: str) -> str:
+def _choice(given: ReadOptions, name: str) -> str:
+    choices = _CHOICES[name]
     value: Any = given.get(name) or choices[0]
     if value not in choices:
         raise UsageError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
@@ -81,8 +109,8 @@ def parse_options(given: ReadOptions) -> Options:
         include=_several(given.get("include")),
         exclude=_several(given.get("exclude")),
         rename=_several(given.get("rename")),
-        names=_choice(given, "names", "hub", "stored"),
-        lora=_choice(given, "lora", "auto", "merge", "adapter", "keep"),
+        names=_choice(given, "names"),
+        lora=_choice(given, "lora"),
         lora_config=_path(given.get("lora_config")),
         lora_alpha=given.get("lora_alpha"),
         dtype=None if given.get("dtype") is None else parse_dtype(given["dtype"]),
@@ -104,16 +132,3 @@ def source_list(sources: Sources) -> list[str]:
     if not paths or not all(paths):
         raise UsageError("SRC is empty. Name the checkpoint's folder.")
     return paths
-
-
-def check_threads(threads: int | None) -> None:
-    if threads is not None and not 1 <= threads <= 1024:
-        raise UsageError("--threads must be between 1 and 1024.")
-
-
-def local_output(out: PathLike) -> Path:
-    if is_url(out) or not os.fspath(out):
-        raise UsageError(
-            f"OUT must be a local path, not {os.fspath(out)!r}. `fsdpconv push` uploads a folder to the Hub."
-        )
-    return Path(os.path.realpath(os.path.expanduser(out)))

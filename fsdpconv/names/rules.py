@@ -1,0 +1,138 @@
+"""Rules from some names to others, and what a table of them makes of a set of tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fsdpconv.errors import DamagedError
+from fsdpconv.names.ops import Incomplete, Misfit, Op, Operands, Position
+from fsdpconv.names.templates import Gaps, Template, folded
+from fsdpconv.readers.wrappers import name_clash
+from fsdpconv.tensors.lazy import LazyTensor, Tensors, spot_check
+
+
+class Rule(NamedTuple):
+    """Tensors named as in `before` become, through `ops`, those named as in `after`. See templates.py.
+
+    A numbered gap on one side only counts a series, which an Unstack makes or a Stack takes.
+    """
+
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    ops: tuple[Op, ...] = ()
+
+    def inverse(self) -> Rule:
+        return Rule(self.after, self.before, tuple(op.inverse() for op in reversed(self.ops)))
+
+    def within(self, before: str, after: str) -> Rule:
+        """The rule for tensors that lie in a module, which has one of the given names on each side."""
+        return Rule(
+            tuple(f"{before}.{name}" for name in self.before), tuple(f"{after}.{name}" for name in self.after), self.ops
+        )
+
+
+def rule(before: str | Iterable[str], after: str | Iterable[str], *ops: Op) -> Rule:
+    """A Rule, as a table writes it."""
+    sides = [(side,) if isinstance(side, str) else tuple(side) for side in (before, after)]
+    return Rule(sides[0], sides[1], ops)
+
+
+@dataclass
+class Translation:
+    tensors: Tensors = field(default_factory=dict)
+    sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each tensor that a rule changed, the names of those that it was made of."""
+    unmatched: list[str] = field(default_factory=list)
+    """The tensors that no rule was for. They are in `tensors` as they came."""
+
+    def add(self, name: str, tensor: LazyTensor, sources: tuple[str, ...] | None = None) -> None:
+        if name in self.tensors:
+            raise name_clash(self.sources.get(name, (name,))[0], sources[0] if sources else name, name)
+        self.tensors[name] = tensor
+        if sources:
+            self.sources[name] = sources
+
+
+class _Match(NamedTuple):
+    rule: int
+    shared: tuple[tuple[str, str], ...]
+    """The gaps that both sides of the rule have. Tensors that agree in these go through the rule together."""
+    position: Position
+
+
+class Table:
+    """Rules in order. The first that is for a name takes it, and nothing goes through two."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self._templates: dict[str, Template] = {}
+        self._by_folded: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._with_wildcard: list[tuple[int, int]] = []
+        for number, each in enumerate(rules):
+            for slot, text in enumerate(each.before):
+                template = self._template(text)
+                index = self._with_wildcard if template.has_wildcard else self._by_folded[template.folded]
+                index.append((number, slot))
+
+    def _template(self, text: str) -> Template:
+        if text not in self._templates:
+            self._templates[text] = Template(text)
+        return self._templates[text]
+
+    def _match(self, name: str) -> _Match | None:
+        for number, slot in sorted([*self._by_folded.get(folded(name), ()), *self._with_wildcard]):
+            template = self._template(self.rules[number].before[slot])
+            gaps = template.match(name)
+            if gaps is not None:
+                kept = self._template(self.rules[number].after[0]).numbers
+                series = tuple(int(gaps.pop(gap)) for gap in template.numbers if gap not in kept)
+                return _Match(number, tuple(sorted(gaps.items())), Position(slot, series))
+        return None
+
+    def rules_for(self, names: Iterable[str]) -> list[Rule]:
+        """The rules that take any of the names."""
+        matches = filter(None, map(self._match, names))
+        return [self.rules[number] for number in sorted({match.rule for match in matches})]
+
+    def translate(self, tensors: Tensors) -> Translation:
+        if not self.rules:
+            return Translation(tensors, unmatched=list(tensors))
+        batches: dict[object, dict[Position, str]] = defaultdict(dict)
+        matches = {name: self._match(name) for name in tensors}
+        for name, match in matches.items():
+            if match:
+                batches[match.rule, match.shared][match.position] = name
+        result = Translation()
+        for name, match in matches.items():
+            if match is None:
+                result.add(name, tensors[name])
+                result.unmatched.append(name)
+            elif batch := batches.pop((match.rule, match.shared), None):
+                self._apply(self.rules[match.rule], dict(match.shared), batch, tensors, result)
+        return result
+
+    def _apply(self, each: Rule, gaps: Gaps, batch: dict[Position, str], tensors: Tensors, result: Translation) -> None:
+        names = tuple(batch.values())
+        operands: Operands = {position: tensors[name] for position, name in batch.items()}
+        try:
+            for op in each.ops:
+                operands = op.apply(operands)
+        except Incomplete:
+            for name in names:
+                result.add(name, tensors[name])
+            result.unmatched += names
+            return
+        except Misfit:
+            spot_check(tensors[name] for name in names)  # An unreadable tensor's shape means nothing.
+            raise DamagedError(
+                f"{names[0]} has the shape {list(tensors[names[0]].shape)}, which contradicts config.json. "
+                "Check --model, or keep the tensors as they are with --names stored."
+            ) from None
+        for (slot, numbers), tensor in operands.items():
+            template = self._template(each.after[slot])
+            series = [gap for gap in template.numbers if gap not in gaps]
+            name = template.fill(gaps | dict(zip(series, map(str, numbers), strict=True)))
+            result.add(name, tensor, None if tensors.get(name) is tensor and name in names else names)

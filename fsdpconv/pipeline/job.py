@@ -1,0 +1,46 @@
+"""What stays the same through a job's steps: the options, and the checkpoint and base model that they name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from fsdpconv.model import side_files
+from fsdpconv.model.base_model import BaseModel
+from fsdpconv.notes import Notes
+from fsdpconv.pipeline.options import Options, Sources, source_list
+from fsdpconv.readers.checkpoint import Checkpoint
+from fsdpconv.readers.finding.locate import locate
+from fsdpconv.readers.format import Candidate
+from fsdpconv.storage.base import Place
+from fsdpconv.storage.open_files import OpenFiles
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    open_files: OpenFiles
+    notes: Notes
+    candidate: Candidate
+    checkpoint: Checkpoint
+    versions: tuple[str, ...]
+    """Of the checkpoint's files only: each machine has its own copy of the Hub cache, with its own timestamps."""
+    reads_weights: bool = True
+    """False for a job that must decide what it can from metadata and headers alone."""
+
+    @cached_property
+    def base(self) -> BaseModel | None:
+        """Not looked up until a step needs it, since that may take the network."""
+        return None if self.options.model is None else BaseModel(self.options.model, self.open_files)
+
+    @cached_property
+    def folders(self) -> list[side_files.Folder]:
+        return side_files.search_path(self.candidate, self.base)
+
+
+def open_job(sources: Sources, options: Options, open_files: OpenFiles, notes: Notes, out: Place | None = None) -> Job:
+    """Locate the checkpoint, and read its metadata. An earlier result in `out` is not taken for it."""
+    candidate = locate([open_files.place(path) for path in source_list(sources)], notes, options.key, out)
+    checkpoint = candidate.read(notes)
+    versions = tuple(sorted(repr(file.version) for file in open_files.files))
+    return Job(options, open_files, notes, candidate, checkpoint, versions)

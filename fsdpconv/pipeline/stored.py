@@ -1,0 +1,60 @@
+"""The first steps: from a checkpoint's whole tree to one set of named tensors and its config."""
+
+import re
+from dataclasses import replace
+
+from fsdpconv.errors import UnsupportedError
+from fsdpconv.model import side_files
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.weights import Kind, Patterns, Weights
+from fsdpconv.readers.checkpoint import dotted
+from fsdpconv.readers.subtrees import select
+from fsdpconv.readers.wrappers import unwrapped
+from fsdpconv.text import plural, some
+
+_NAMED_AS_WEIGHT = re.compile(r"(^|\.)(weight|bias)$")
+
+
+def select_subtree(job: Job) -> Weights:
+    """The value that the steps start from."""
+    options = job.options
+    selection = select(job.checkpoint, options.key, job.candidate, job.notes)
+    kind = Kind.TRAINING_STATE if selection.is_training_state else Kind.MODEL
+    patterns = Patterns(options.include, options.exclude, options.rename)
+    return Weights(selection.named(), kind, selection, identity=job.versions, patterns=patterns)
+
+
+def account_for_values(weights: Weights, job: Job) -> Weights:
+    """Whatever is no tensor is left out, which must not hide a weight."""
+    suspicious = []
+    for path, value in weights.selection.values.items():
+        name = dotted(path)
+        if "_extra_state" in name:
+            continue
+        is_named_as_weight = _NAMED_AS_WEIGHT.search(name) is not None
+        if is_named_as_weight and value.hides_tensors and name not in job.options.exclude:
+            raise UnsupportedError(
+                f"{name} is a {getattr(value.load(), 'kind', '?')}, not a tensor. "
+                "Nothing is lost: save it as a plain tensor where that class is installed, or --exclude it by name."
+            )
+        if is_named_as_weight or ("." in name and value.hides_tensors):
+            suspicious.append(name)
+    if suspicious:
+        count = plural(len(suspicious), "value")
+        job.notes.warn(f"Left out {count} among the weights that are not tensors: {some(suspicious)}.")
+    return weights
+
+
+def unwrap(weights: Weights, job: Job) -> Weights:
+    return replace(weights, tensors=unwrapped(weights.tensors))
+
+
+def require_whole_checkpoint(weights: Weights, job: Job) -> Weights:
+    if job.checkpoint.problems:
+        raise job.checkpoint.problems[0]
+    return weights
+
+
+def find_config(weights: Weights, job: Job) -> Weights:
+    config = side_files.find_config(job.folders, job.notes)
+    return replace(weights, config=config).decided_by(config and config.original)

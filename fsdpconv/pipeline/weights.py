@@ -1,0 +1,83 @@
+"""The value that each step takes and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from fsdpconv.flat.layout import FlatLayout
+from fsdpconv.flat.units import Unit
+from fsdpconv.model.config import Config
+from fsdpconv.names.naming import PUBLISHED, Naming
+from fsdpconv.readers.subtrees import Selection
+from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.transforms.lora.settings import Settings
+from fsdpconv.transforms.lora.split import PeftTensors
+
+
+class Kind(Enum):
+    MODEL = auto()
+    ADAPTER = auto()
+    """A LoRA adapter, named as in its own file."""
+    PEFT_STATE = auto()
+    """A PEFT model's tensors, kept as they were stored."""
+    TRAINING_STATE = auto()
+    """An optimizer's state, or anything else that is no model."""
+
+
+class Patterns(NamedTuple):
+    """The user's patterns that have matched nothing yet."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    rename: tuple[str, ...] = ()
+    included: frozenset[str] = frozenset()
+    """The stored names that the other includes matched, while the choice waits for these."""
+
+
+class Lora(NamedTuple):
+    tensors: PeftTensors
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Never changed in place, and nor is anything in it."""
+
+    tensors: Tensors
+    kind: Kind
+    selection: Selection
+    """The sub-tree of the checkpoint that these came from."""
+    identity: tuple[object, ...]
+    """What decided the values, besides the options. Work is resumed, or shared, only where this is equal."""
+    naming: Naming = PUBLISHED
+    config: Config | None = None
+    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The stored names that each tensor was made from, where those are not just its own."""
+    patterns: Patterns = field(default_factory=Patterns)
+    units: Mapping[str, Unit] = field(default_factory=dict)
+    """FSDP1's flat parameters, by their stored names."""
+    layout: FlatLayout | None = None
+    """What the units were cut by, in flat order."""
+    lora: Lora | None = None
+    steps_done: int = 0
+
+    def origins_of(self, name: str) -> tuple[str, ...]:
+        return self.origins.get(name, (name,))
+
+    def decided_by(self, *facts: object) -> Weights:
+        return replace(self, identity=(*self.identity, *facts))
+
+    def remade(self, tensors: Tensors, sources: Mapping[str, tuple[str, ...]]) -> Weights:
+        """With other tensors. `sources` says, for each that has a new name, which of today's it was made of."""
+        origins = {name: self.origins[name] for name in tensors.keys() & self.origins.keys()}
+        for name, made_of in sources.items():
+            origins[name] = tuple(origin for source in made_of for origin in self.origins_of(source))
+        return replace(self, tensors=tensors, origins=origins)
+
+    def without(self, names: set[str]) -> Weights:
+        if not names:
+            return self
+        return self.remade({name: tensor for name, tensor in self.tensors.items() if name not in names}, {})

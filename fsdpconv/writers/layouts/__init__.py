@@ -1,0 +1,1 @@
+"""The files that each library expects. A layout plans them, and writes nothing."""

@@ -1,0 +1,52 @@
+"""Plans an output folder, in the layout of the library that the weights are for."""
+
+from collections.abc import Collection
+
+from fsdpconv.errors import AmbiguousError, OutputError
+from fsdpconv.model.side_files import CONFIG, is_side_file
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.storage.base import Place
+from fsdpconv.text import some
+from fsdpconv.writers.layouts.layout import ADAPTER_CONFIG, ENTRY_POINTS, is_weight_file
+from fsdpconv.writers.layouts.peft import PEFT
+from fsdpconv.writers.layouts.transformers import TRANSFORMERS
+from fsdpconv.writers.plan import Plan, PlannedFile
+
+# The first that applies is taken.
+LAYOUTS = (PEFT, TRANSFORMERS)
+
+
+def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place, existing: Collection[str]) -> Plan:
+    """`existing` names what lies in `out` now."""
+    if not weights.tensors:
+        raise AmbiguousError(f"There is no tensor under --key '{job.options.key}'. to-torch also writes other values.")
+    layout = next(layout for layout in LAYOUTS if layout.applies(weights))
+    files = layout.weight_files(weights, job, max_shard_size)
+    if any(folder.identity() == out.identity() for folder in job.candidate.folders):
+        return _into_own_folder(files, weights, job, out, existing)
+    if job.base and job.base.folder.identity() == out.identity():
+        raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
+    side_files = layout.side_files(weights, job)
+    files += [PlannedFile(name, [file.data], origin=file.origin) for name, file in side_files.items()]
+    leftovers = [name for name in existing if is_side_file(name) and name not in side_files]
+    if leftovers and weights.kind is not Kind.TRAINING_STATE:
+        job.notes.warn(f"{out} keeps {some(leftovers)} from before, which may not fit these weights.")
+    # Beside old .bin files, the new config alone would make a folder that loads.
+    has_old_pickles = any(name.startswith("pytorch_model") for name in existing)
+    return Plan(files, (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS, is_weight_file)
+
+
+def _into_own_folder(
+    files: list[PlannedFile], weights: Weights, job: Job, out: Place, existing: Collection[str]
+) -> Plan:
+    """A conversion into the source's own folder only adds weight files."""
+    if weights.config and weights.config.changes:
+        raise OutputError(
+            f"Converting {out} into its own folder would have to change its config.json "
+            f"({some(weights.config.changes, 2)}), and a source is never changed. Choose another OUT."
+        )
+    job.notes.tell("OUT is the source's own folder, so only weight files are added.")
+    spared = {ADAPTER_CONFIG} if weights.kind is Kind.ADAPTER and ADAPTER_CONFIG in existing else set()
+    added = [file for file in files if file.name not in spared]
+    return Plan(added, ENTRY_POINTS, lambda name: is_weight_file(name) and name not in spared)

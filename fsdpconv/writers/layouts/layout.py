@@ -1,0 +1,32 @@
+"""What a layout is, and the file names that the libraries share."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fsdpconv.model.side_files import SideFile
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.weights import Weights
+from fsdpconv.writers.plan import PlannedFile
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ENTRY_POINTS = (SINGLE, ADAPTER, INDEX, ADAPTER_CONFIG)
+_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
+
+
+class Layout(NamedTuple):
+    """One library's folder."""
+
+    applies: Callable[[Weights], bool]
+    weight_files: Callable[[Weights, Job, int], list[PlannedFile]]
+    """The weights, and what describes them, in shards of at most the given size where the library allows."""
+    side_files: Callable[[Weights, Job], dict[str, SideFile]]
+    """What else the library needs in order to run them."""
+
+
+def is_weight_file(name: str) -> bool:
+    """Whether a file belongs to a weight set such as we write. A stale adapter config would be loaded, so it does."""
+    return name in ENTRY_POINTS or _SHARD.fullmatch(name) is not None

@@ -1,0 +1,1 @@
+"""A folder or file on a mounted file system."""

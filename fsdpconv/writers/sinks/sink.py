@@ -1,0 +1,67 @@
+"""What a sink is, and the one way in which a plan gets into one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from fsdpconv.notes import Notes
+from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.text import plural
+from fsdpconv.writers.plan import Plan, PlannedFile
+
+
+class Outcome(NamedTuple):
+    complete: bool
+    """Whether OUT is in place."""
+    awaited: Sequence[int] = ()
+    """The parts that other workers have yet to finish."""
+
+
+class Sink(Protocol):
+    """A place that takes the files of one plan. Until the commit, it shows what it held before."""
+
+    label: str
+
+    def opened(self) -> AbstractContextManager[bool]:
+        """Claims the place for the length of the block. Gives False if it holds the result already."""
+
+    def shares(self) -> Iterator[list[PlannedFile]]:
+        """The files that this process is to provide. Asking for the next share says that the last one is done."""
+
+    def has(self, file: PlannedFile) -> bool:
+        """Whether an earlier run has finished the file."""
+
+    def expect(self, files: Sequence[PlannedFile]) -> None:
+        """Raises if there is no room for these."""
+
+    def write(self, file: PlannedFile) -> None: ...
+
+    def commit(self) -> Outcome:
+        """Makes the files OUT, with the entry points last, if every worker has provided its share."""
+
+
+def deliver(
+    plan: Plan,
+    sink: Sink,
+    source: OpenFiles,
+    notes: Notes,
+    check_source: Callable[[Sequence[PlannedFile]], None] | None = None,
+) -> Outcome:
+    """`check_source` may refuse the tensors of any files, whether they are to be written or are there already."""
+    with sink.opened() as has_work:
+        if not has_work:
+            if check_source:
+                check_source(plan.files)
+            notes.tell(f"{sink.label} already holds exactly this result.")
+            return Outcome(complete=True)
+        for share in sink.shares():
+            if check_source:
+                check_source(share)
+            todo = [file for file in share if not sink.has(file)]
+            if len(todo) < len(share):
+                notes.tell(f"Kept {plural(len(share) - len(todo), 'finished shard')} of the interrupted run.")
+            sink.expect(todo)
+            for file in todo:
+                sink.write(file)
+            source.require_unchanged()
+        return sink.commit()
