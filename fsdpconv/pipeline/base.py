@@ -40,11 +40,19 @@ def fill_missing(weights: Weights, job: Job) -> Weights:
             f"No name in the checkpoint ({some(weights.tensors, 2)}) is one of --model's ({some(base, 2)}), so "
             "--fill-missing would only copy the base model. Match the names with --rename."
         )
-    filled = weights.naming.from_published({name: base[name] for name in absent}).tensors
-    # What the user has left out does not come back. Exclusions that are still unused get their turn later.
-    used = [glob for glob in job.options.exclude if glob not in weights.patterns.exclude]
-    excluded, _ = match_all(used, filled)
-    filled = {name: tensor for name, tensor in filled.items() if name not in excluded}
+    wanted = _not_excluded({name: base[name] for name in absent}, weights, job)
+    filled = weights.naming.from_published(wanted).tensors
     if filled:
         job.notes.tell(f"Took {plural(len(filled), 'tensor')} from {job.options.model}: {some(filled, 3)}.")
     return weights.remade(weights.tensors | filled, {}).decided_by(identity)
+
+
+def _not_excluded(published: Tensors, weights: Weights, job: Job) -> Tensors:
+    """What the user has left out by its stored name does not come back. Other exclusions get their turn later."""
+    used = [glob for glob in job.options.exclude if glob not in weights.patterns.exclude]
+    if not used:
+        return published
+    as_stored = weights.stored_naming.from_published(published)
+    matched, _ = match_all(used, as_stored.tensors)
+    excluded = {source for name in matched for source in as_stored.sources.get(name, (name,))}
+    return {name: tensor for name, tensor in published.items() if name not in excluded}

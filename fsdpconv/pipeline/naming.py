@@ -13,7 +13,7 @@ from fsdpconv.text import plural
 
 def recognise_names(weights: Weights, job: Job) -> Weights:
     naming = recognise(weights.tensors, weights.config, saved_by_transformers=job.checkpoint.published)
-    return replace(weights, naming=naming)
+    return replace(weights, naming=naming, stored_naming=naming)
 
 
 def publish_names(weights: Weights, job: Job) -> Weights:

@@ -53,6 +53,9 @@ class Weights:
     identity: tuple[object, ...]
     """What decided the values, besides the options. Work is resumed, or shared, only where this is equal."""
     naming: Naming = PUBLISHED
+    """The names that the tensors have now."""
+    stored_naming: Naming = PUBLISHED
+    """The names that they had in the checkpoint."""
     config: Config | None = None
     origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The stored names that each tensor was made from, where those are not just its own."""

@@ -1,5 +1,6 @@
 import os
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -70,8 +71,9 @@ def test_the_optimizer_comes_back_unsharded_and_nested_as_it_was_saved(cli):
             assert_same(found["state"][key], moments)
 
 
-def test_to_torch_keeps_tied_weights_tied():
-    fsdpconv.to_torch(CASES / "bin-single-t5/ckpt", "w.pt")
+@pytest.mark.parametrize("dtype", [None, "fp16"])
+def test_to_torch_keeps_tied_weights_tied(dtype):
+    fsdpconv.to_torch(CASES / "bin-single-t5/ckpt", "w.pt", dtype=dtype)
     state = torch.load("w.pt", weights_only=True)
     assert state["shared.weight"].data_ptr() == state["lm_head.weight"].data_ptr()
 
@@ -85,3 +87,12 @@ def test_the_public_names_exist_and_are_documented():
 def test_a_misspelt_option_is_not_ignored():
     with pytest.raises(TypeError, match="dtpye"):
         fsdpconv.load_state_dict("ckpt", dtpye="bf16")
+
+
+def test_to_torch_writes_a_zip_whose_crcs_hold():
+    save_dcp({"large": torch.rand(700, 1000), "empty": torch.ones(0), "small": torch.ones(3).bfloat16()})
+    result = fsdpconv.to_torch("ckpt", "deep/w.pt")
+    with zipfile.ZipFile("deep/w.pt") as archive:
+        assert archive.testzip() is None
+    assert result.files[0].bytes == os.path.getsize("deep/w.pt") and os.listdir("deep") == ["w.pt"]
+    assert fsdpconv.check("deep/w.pt").ok and fsdpconv.diff("ckpt", "deep/w.pt").equal

@@ -52,6 +52,8 @@ def test_dtype_spellings(spelling, cli):
 )
 def test_wrong_usage_exits_2(words, cli):
     assert words.split()[0] in cli("to-safetensors", SOURCE, "out", *words.split(), status=2).err
+    error = json.loads(cli("to-safetensors", SOURCE, "out", *words.split(), "--json", status=2).out)["error"]
+    assert error["type"] == "UsageError" and words.split()[0] in error["message"]
     assert not os.listdir()
 
 

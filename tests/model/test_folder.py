@@ -20,6 +20,7 @@ from tests.support.common import (
     save_config,
     save_dcp,
 )
+from tests.support.families import FAMILIES
 
 
 @pytest.fixture
@@ -137,3 +138,14 @@ def test_the_config_is_found_above_the_folder_that_was_named(model):
     shutil.copy("base/config.json", "checkpoint-1")
     fsdpconv.convert("checkpoint-1/pytorch_model_fsdp_0", "out")
     assert torch.equal(logits(load_strictly("out")), logits(model))
+
+
+@pytest.mark.parametrize(("dtype", "text", "vision"), [("bf16", "bfloat16", "bfloat16"), (None, "float32", "float16")])
+def test_nested_dtypes_follow_a_cast_and_the_language_models_follows_the_weights(dtype, text, vision):
+    model = FAMILIES["llava"]()
+    model.config.text_config.dtype = model.config.vision_config.dtype = torch.float16
+    save_config(model)
+    save_dcp(model.state_dict())
+    fsdpconv.convert("ckpt", "out", model="base", dtype=dtype)
+    config = read_json("out/config.json")
+    assert (config["text_config"]["dtype"], config["vision_config"]["dtype"]) == (text, vision)

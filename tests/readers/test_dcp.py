@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import fsdpconv
+from fsdpconv.containers import unpickler
 from tests.support.common import CASES, COMMAND, assert_matches_case, assert_same, on_gloo, read_folder, save_dcp
 
 
@@ -90,3 +92,20 @@ def test_1024_files_convert_with_256_descriptors():
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)),
     )
     assert_same(read_folder("out"), weights)
+
+
+def test_chunks_of_one_shape_and_length_may_have_other_strides():
+    weights = {"a": torch.rand(6, 6), "b": torch.rand(6, 6).T, "c": torch.rand(6, 6)}
+    save_dcp(weights)
+    assert len({info.length for info in pickle.loads(Path("ckpt/.metadata").read_bytes()).storage_data.values()}) == 1
+    assert_same(fsdpconv.load_state_dict("ckpt"), weights)
+
+
+def test_metadata_is_parsed_once_even_if_it_has_a_rival(monkeypatch):
+    save_dcp({"model": (weights := {"fc.weight": torch.rand(2, 2)})})
+    save_file(weights, "ckpt/model.safetensors")
+    Path("ckpt/__7_0.distcp").touch()
+    parsed, load = [], unpickler.load
+    monkeypatch.setattr(unpickler, "load", lambda data, where: parsed.append(str(where)) or load(data, where))
+    notes = fsdpconv.convert("ckpt", "out").notes
+    assert parsed.count("ckpt/.metadata") == 1 and any("__7_0.distcp" in note for note in notes)

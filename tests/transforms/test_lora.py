@@ -10,7 +10,7 @@ import transformers
 
 import fsdpconv
 from tests.support.common import assert_same, language_model, load_strictly, logits, randomize, read_folder, save_dcp
-from tests.transforms.test_names import FAMILIES, publish
+from tests.support.families import FAMILIES, publish
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QV = ["q_proj", "v_proj"]

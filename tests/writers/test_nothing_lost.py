@@ -124,11 +124,12 @@ def test_ctrl_c_cleans_up_and_exits_130(old, models):
 def test_to_torch_leaves_the_old_file_or_the_new(models):
     assert run(["to-torch", "ckpt", "new.pt"]) == 0
     outcomes = []
-    for moment in range(1, 50):
+    for moment in range(1, 70):
         Path("out.pt").write_bytes(b"old")
         status = signalled_at(moment, signal.SIGKILL, ["to-torch", "ckpt", "out.pt", "--overwrite"])
         outcomes.append([b"old", Path("new.pt").read_bytes()].index(Path("out.pt").read_bytes()))
     assert status == 0 and outcomes == sorted(outcomes) and set(outcomes) == {0, 1}
+    assert not list(Path().glob(".out*"))  # What a killed run left, the next one removes.
 
 
 def failing(monkeypatch, name, code, after):
@@ -288,3 +289,10 @@ def test_files_get_the_users_umask(models):
         os.umask(previous)
     assert stat.S_IMODE(Path("out").stat().st_mode) == 0o750
     assert {stat.S_IMODE(path.stat().st_mode) for path in Path("out").iterdir()} == {0o640}
+
+
+def test_verify_reads_the_result_back(models, cli, monkeypatch):
+    write = os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda file, data, offset: write(file, bytes(data[:-1]) + b"?", offset))
+    assert "reads back differently" in cli(*NEW, "--verify", status=1).err
+    assert not Path("out").exists()

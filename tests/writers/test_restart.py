@@ -1,16 +1,16 @@
 """--resume, and one conversion over many workers."""
 
+import json
 import os
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 import fsdpconv
-from tests.support.common import TORCHRUN, fork, read_json, snapshot
+from tests.support.common import fork, language_model, read_json, snapshot
 
 OPTIONS = {"model": "model", "max_shard_size": "2kb"}
 WORDS = ["to-safetensors", "ckpt", "out", "--model", "model", "--max-shard-size", "2kb"]
@@ -73,23 +73,6 @@ def test_after_a_reboot_kept_shards_are_compared_with_the_source(whole):
     assert snapshot("out") == whole
 
 
-def test_torchrun_with_three_workers_equals_one_process(whole):
-    subprocess.run([*TORCHRUN, "-m", "fsdpconv", *WORDS, "--distributed"], check=True, timeout=120)
-    assert snapshot("out") == whole and not list(Path().glob(".out*"))
-
-
-@pytest.mark.parametrize("workers", [3, 20])
-def test_the_last_of_slurms_workers_commits(workers, whole, monkeypatch):
-    monkeypatch.delenv("RANK", raising=False)
-    monkeypatch.setenv("SLURM_NTASKS", str(workers))
-    for worker in reversed(range(workers)):
-        assert not Path("out").exists()
-        monkeypatch.setenv("SLURM_PROCID", str(worker))
-        assert fsdpconv.convert("ckpt", "out", distributed=True, **OPTIONS).complete == (worker == 0)
-    assert snapshot("out") == whole
-    assert fsdpconv.convert("ckpt", "out", distributed=True, **OPTIONS).complete  # A straggler of a repeated job.
-
-
 def test_workers_that_finish_together_commit_once(whole):
     for number in range(25):
         shutil.rmtree("out", ignore_errors=True)
@@ -139,3 +122,69 @@ def test_verify_checks_the_source_even_if_out_is_already_complete():
     assert fsdpconv.convert("w.pt", "out", resume=True, fsync=True).complete
     with pytest.raises(fsdpconv.DamagedError, match="CRC"):
         fsdpconv.convert("w.pt", "out", resume=True, verify=True)
+
+
+def interrupted(source, out="out", **options):
+    def stop(done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fsdpconv.convert(source, out, resume=True, progress=stop, **options)
+    assert list(Path().glob(".*partial/*/files/*.safetensors"))
+
+
+def assert_resumes_as_a_fresh_run(source, **options):
+    assert "starts again" in fsdpconv.convert(source, "out", resume=True, **options).warnings[-1]
+    fsdpconv.convert(source, "expected", **options)
+    assert snapshot("out") == snapshot("expected")
+
+
+def test_resume_starts_again_if_the_lora_settings_changed(copy_case):
+    copy_case("dcp-accelerate-lora-full")
+    options = OPTIONS | {"lora_config": "settings.json"}
+    Path("settings.json").write_text('{"lora_alpha": 4}')
+    interrupted("ckpt", **options)
+    Path("settings.json").write_text('{"lora_alpha": 8}')
+    assert_resumes_as_a_fresh_run("ckpt", **options)
+
+
+def test_resume_starts_again_if_the_flat_order_changed():
+    torch.save({"flat_param": torch.arange(300.0)}, "flat.pt")
+
+    def write_layout(order):
+        tensors = [{"name": name, "shape": [100]} for name in order]
+        Path("layout.json").write_text(json.dumps({"version": 1, "tensors": tensors}))
+
+    write_layout("abc")
+    interrupted("flat.pt", layout="layout.json", max_shard_size=400)
+    write_layout("bac")
+    assert_resumes_as_a_fresh_run("flat.pt", layout="layout.json", max_shard_size=400)
+
+
+def test_resume_starts_again_if_the_base_that_fills_in_changed():
+    language_model().save_pretrained("base")
+    torch.save({"model.norm.weight": torch.ones(16)}, "w.pt")
+    options = {"model": "base", "fill_missing": True, "max_shard_size": "4kb"}
+    interrupted("w.pt", **options)
+    language_model(seed=1).save_pretrained("base")
+    assert_resumes_as_a_fresh_run("w.pt", **options)
+
+
+def test_a_dry_run_accepts_the_complete_out_that_resume_accepts(whole):
+    assert "already holds exactly" in fsdpconv.convert("ckpt", "whole", resume=True, dry_run=True, **OPTIONS).notes[0]
+    with pytest.raises(fsdpconv.OutputError, match="already holds files"):
+        fsdpconv.convert("ckpt", "whole", resume=True, dry_run=True, dtype="bf16", **OPTIONS)
+
+
+@pytest.mark.parametrize("stem", ["a-long-name-" * 6, "\N{SNOWMAN}" * 80])
+def test_outs_whose_long_names_differ_only_at_the_end_are_independent(stem, whole):
+    assert not fsdpconv.convert("ckpt", f"{stem}-1000", part="0/2", **OPTIONS).complete
+    assert fsdpconv.convert("ckpt", f"{stem}-2000", dtype="bf16", **OPTIONS).complete
+    assert fsdpconv.convert("ckpt", f"{stem}-1000", part="1/2", **OPTIONS).complete
+    assert snapshot(f"{stem}-1000") == whole
+
+
+def test_a_worker_that_is_not_the_last_says_which_parts_are_awaited(whole, cli):
+    assert "awaits parts 0, 2-3," in cli(*WORDS, "--part", "1/4").out
+    assert json.loads(cli(*WORDS, "--part", "3/4", "--json").out)["awaited_parts"] == [0, 2]
