@@ -1,33 +1,33 @@
 """check."""
 
-import importlib.util
 from dataclasses import dataclass, replace
 from typing import Unpack
 
 from fsdpconv.api.arguments import check_threads
 from fsdpconv.checks import integrity
 from fsdpconv.checks.finding import Finding
-from fsdpconv.checks.structure import check_structure
+from fsdpconv.checks.fragments import refuse_fragments
+from fsdpconv.checks.structure import LayoutAuthority, check_structure
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
-from fsdpconv.flat import order
-from fsdpconv.model import families, shapes
-from fsdpconv.names import transformers5
+from fsdpconv.fit import verdict
+from fsdpconv.fit.fit import Circumstances
+from fsdpconv.fit.search import Search
+from fsdpconv.model.config import Config
+from fsdpconv.model.quantization import quantized
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.edits import edit_published
+from fsdpconv.pipeline.fitting import hold_against_model, is_quantized, with_final_fit
 from fsdpconv.pipeline.flat import cut_flat_parameters, model_layout
 from fsdpconv.pipeline.job import Job, open_job
-from fsdpconv.pipeline.naming import as_published
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
-from fsdpconv.pipeline.soundness import hold_against_model
 from fsdpconv.pipeline.stored import find_config
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, spot_check
 from fsdpconv.tensors.stored import plan_reads
 from fsdpconv.text import plural
-from fsdpconv.transforms import base_weights, casting
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class CheckReport:
     not_checked: list[str]
     notes: list[str]
     warnings: list[str]
+    verdict: str = ""
+    """Which class opens the weights and how that was checked, or that it was not."""
 
 
 def check(
@@ -56,6 +58,7 @@ def check(
         examination.run()
         findings = list(dict.fromkeys(examination.findings))
         open_files.require_unchanged()
+        job.refuse_warnings()
     return CheckReport(
         source=str(job.candidate),
         format=job.checkpoint.format,
@@ -66,6 +69,7 @@ def check(
         not_checked=examination.not_checked,
         notes=notes.decisions,
         warnings=notes.warnings,
+        verdict=examination.verdict,
     )
 
 
@@ -80,6 +84,7 @@ class _Examination:
         self.tensors: Tensors = {}
         """The stored tensors that were read."""
         self.not_checked: list[str] = []
+        self.verdict = ""
 
     def run(self) -> None:
         job = self._job
@@ -95,7 +100,7 @@ class _Examination:
         result = self._result(stored)
         wanted = {origin for name in result.tensors for origin in result.origins_of(name)}
         self._keep_readable({n: t for n, t in stored.tensors.items() if n in wanted or not job.options.selects})
-        self._check_values(stored, self._check_structure(result))
+        self._check_values(stored, self._check_structure(result, stored))
 
     def _cut(self, weights: Weights) -> Weights | None:
         try:
@@ -128,48 +133,41 @@ class _Examination:
             self.findings.append(Finding("note", "incomplete", None, str(self._job.checkpoint.partial_damage[0])))
         plan_reads(self.tensors.values())
 
-    def _check_structure(self, result: Weights) -> list[str]:
-        """Returns the model's names in its own order, if it could be built."""
+    def _check_structure(self, result: Weights, stored: Weights) -> list[str]:
+        """Returns the stored names in the model's own order, if that is known."""
+        if result.kind is Kind.TRAINING_STATE:
+            return []
         try:
-            if result.kind is not Kind.TRAINING_STATE:
-                shapes.refuse_fragments(self.tensors)
+            refuse_fragments(self.tensors)
             if result.kind is Kind.ADAPTER:
                 self.not_checked.append("names and shapes, since an adapter is not a whole model")
             if result.kind is Kind.MODEL:
-                return self._compare_with_model(hold_against_model(result, self._job))
+                return self._compare_with_model(with_final_fit(result, self._job), stored)
         except DamagedError as error:
             self.findings.append(Finding("damage", "shape", None, str(error)))
-        except UnsupportedError as error:
-            self.not_checked.append(f"names and shapes against the model: {error}")
         return []
 
-    def _compare_with_model(self, result: Weights) -> list[str]:
-        options, config = self._job.options, result.config
-        if not options.layout and not (config and importlib.util.find_spec("transformers")):
-            reason = "the 'transformers' extra is not installed" if config else "there is no config (--model)"
-            self.not_checked.append(f"names and shapes against the model, since {reason}")
-            if config and config.changes:
-                message = f"The vocabulary was resized ({config.changes[0]})."
-                self.findings.append(Finding("note", "resized-vocabulary", None, message))
+    def _compare_with_model(self, result: Weights, stored: Weights) -> list[str]:
+        job = self._job
+        if result.fit is None and job.options.layout:
+            authority = LayoutAuthority(stored.layout or model_layout(stored, job))
+            config = Config({}, {}, job.options.layout, beside_checkpoint=False)
+            search = Search(result.tensors, config, Circumstances(left_out=result.left_out), {})
+            result = replace(result, fit=search.as_named(authority, authority.classes(config)[0]))
+        if result.fit is None or is_quantized(result):
+            self.verdict = hold_against_model(result, job).verdict
+            self.not_checked.append(f"names and shapes against the model: {self.verdict.partition(': ')[2]}")
             return []
-        layout, published = model_layout(result, self._job), as_published(result)
-        entries = order.as_published(layout.entries, config)
-        names = [entry.name for entry in entries]
-        if casting.quantized(published) or (config and "quantization_config" in config.fields):
-            self.not_checked.append("names and shapes against the model, since the weights are quantized")
-            return names
-        # Weights that are published under names that we do not map cannot be matched for sure.
-        model_type = config.model_type if config else ""
-        is_unmapped = model_type not in transformers5.MODEL_TYPES and families.is_renamed(model_type)
-        published = base_weights.spelled_like(published, names)
-        self.findings += check_structure(published, entries, layout.origin, partial=options.selects or is_unmapped)
-        return names
+        self.findings += check_structure(result.fit, result.config)
+        self.verdict = verdict.summary(result.fit)
+        in_order = result.names_for(result.fit.architecture.parameters).values()
+        return [origin for names in in_order for name in names for origin in result.origins_of(name)]
 
     def _check_values(self, stored: Weights, model_order: list[str]) -> None:
         from fsdpconv.checks import summon, values
 
         checkpoint, pool = self._job.checkpoint, self._pool
-        packed = casting.quantized(self.tensors)
+        packed = quantized(self.tensors)
         floats = {name: t for name, t in self.tensors.items() if values.is_float(t) and name not in packed}
         pool.expect(sum(tensor.nbytes for tensor in floats.values()))
         crcs = integrity.check_crcs(self.tensors, pool)

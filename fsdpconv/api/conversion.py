@@ -8,6 +8,7 @@ from fsdpconv.model.side_files import CONFIG
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import PathLike
+from fsdpconv.transforms.casting import warn_of_overflow
 from fsdpconv.writers.plan import Plan
 from fsdpconv.writers.sinks.sink import Outcome
 
@@ -42,6 +43,8 @@ class Conversion:
     seconds: float
     awaited_parts: list[int] = field(default_factory=list)
     """For a worker that was not the last: the parts that had not finished when it did."""
+    verdict: str = ""
+    """Which class opens the result and how that was checked, or that it was not."""
 
 
 def summarise(
@@ -65,4 +68,12 @@ def summarise(
         warnings=job.notes.warnings,
         seconds=round(time.monotonic() - started, 3),
         awaited_parts=list(outcome.awaited) if outcome else [],
+        verdict=weights.verdict,
     )
+
+
+def vouch(job: Job, weights: Weights) -> None:
+    """What can be known only once the tensors have been read."""
+    job.open_files.require_unchanged()
+    warn_of_overflow(weights.tensors, job.notes)
+    job.refuse_warnings()

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Unpack
 
 from fsdpconv.api.arguments import check_threads, local_output, shard_size
-from fsdpconv.api.conversion import Conversion, summarise
+from fsdpconv.api.conversion import Conversion, summarise, vouch
 from fsdpconv.api.launchers import own_part
 from fsdpconv.checks.integrity import check_crcs
 from fsdpconv.errors import DamagedError
@@ -67,11 +67,12 @@ def convert(
         terms = Terms(fingerprint, own, resume, fsync, read_back=verify, gave_warning=casting.has_overflowed)
         pool = ThreadPool(threads, progress, remote=job.candidate.place.remote)
         sink = LocalSink(destination, plan, terms, pool, notes)
+        job.refuse_warnings()
         if dry_run:
             sink.rehearse()
             return summarise(job, weights, plan, out, None, started)
-        outcome = deliver(plan, sink, open_files, notes, partial(_check_crcs, pool, notes) if verify else None)
-    casting.warn_of_overflow(weights.tensors, notes)
+        check_source = partial(_check_crcs, pool, notes) if verify else None
+        outcome = deliver(plan, sink, notes, partial(vouch, job, weights), check_source)
     return summarise(job, weights, plan, out, outcome, started)
 
 

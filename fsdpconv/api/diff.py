@@ -10,15 +10,15 @@ from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.fitting import hold_against_model
 from fsdpconv.pipeline.flat import cut_flat_parameters
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.options import ReadOptions, parse_options
-from fsdpconv.pipeline.soundness import hold_against_model
+from fsdpconv.pipeline.ties import Groups, tied_groups
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
-from fsdpconv.transforms import ties
 from fsdpconv.transforms.lora.split import has_adapters
 
 
@@ -60,12 +60,13 @@ def diff(
         job_b = open_job(b, replace(options, key=key_b or options.key), open_files, notes)
         stored_a, stored_b = (steps.run(job, through=cut_flat_parameters) for job in (job_a, job_b))
         side_a, side_b = _finished(stored_a, job_a, stored_b), _finished(stored_b, job_b, stored_a)
-        first, second = _with_tied_head(side_a, side_b.tensors), _with_tied_head(side_b, side_a.tensors)
+        first, second = _with_tied_copies(side_a, side_b.tensors), _with_tied_copies(side_b, side_a.tensors)
         shared = sorted(first.keys() & second.keys(), key=natural)
         pool = ThreadPool(threads, progress, remote=open_files.has_remote)
         pool.expect(sum(first[name].nbytes for name in shared))
         tensors = pool.map(lambda name: compare(name, first[name], second[name], atol, rtol, pool), shared)
         open_files.require_unchanged()
+        job_a.refuse_warnings()
     only_a, only_b = (
         sorted(first.keys() - second.keys(), key=natural),
         sorted(second.keys() - first.keys(), key=natural),
@@ -76,25 +77,34 @@ def diff(
 
 
 def _finished(weights: Weights, job: Job, other: Weights) -> Weights:
-    """One side through the remaining steps, which must leave it with the same names as the other."""
+    """One side through the remaining steps, which must leave it with the same names as the other.
+
+    Neither is held against its model, since a comparison is how one finds out what is wrong with it.
+    """
     if not has_adapters(weights.tensors) and has_adapters(other.tensors):  # The LoRA options are meant for the other.
         job = replace(job, options=job.options.without_lora())
-    if weights.config:
-        return steps.advance(weights, job, skip=steps.KEEPING_TIES)
-    # A conversion carries the config that its source lacked. It may be another model's, so it only lends its names.
-    borrowing = replace(weights, config=other.config)
-    return replace(steps.advance(borrowing, job, skip=(*steps.KEEPING_TIES, hold_against_model)), config=None)
+    # A conversion carries the config that its source lacked.
+    weights = replace(weights, config=weights.config or other.config)
+    return steps.advance(weights, job, skip=(*steps.KEEPING_TIES, hold_against_model))
 
 
-def _with_tied_head(weights: Weights, other: Tensors) -> Tensors:
-    """A head that this side dropped as tied is its embedding."""
-    tensors = weights.tensors
-    for head in [name for name in other if name not in tensors and roles.is_head(name)]:
-        if weights.config:
-            is_tied = weights.config.ties_head
-        else:
-            embedding = roles.main_embedding(other)
-            is_tied = embedding is not None and same_bytes(other[head], other[embedding])
-        if is_tied:
-            tensors = ties.with_head(tensors, head)
+def _with_tied_copies(weights: Weights, other: Tensors) -> Tensors:
+    """A tied tensor that this side has under one name, and the other under more, is no difference."""
+    tensors = dict(weights.tensors)
+    groups = tied_groups(weights) if weights.fit else _equal_heads(other)
+    for kept, aliases in groups.items():
+        present = [name for name in (kept, *aliases) if name in tensors]
+        for name in (kept, *aliases):
+            if present and name in other:
+                tensors.setdefault(name, tensors[present[0]])
     return tensors
+
+
+def _equal_heads(tensors: Tensors) -> Groups:
+    """Where the model is not known, a head that equals the embedding was tied to it."""
+    embedding = roles.main_embedding(tensors)
+    if embedding is None:
+        return {}
+    return {
+        embedding: [name for name in tensors if roles.is_head(name) and same_bytes(tensors[name], tensors[embedding])]
+    }

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Unpack
@@ -12,6 +12,7 @@ from fsdpconv.api.arguments import local_output
 from fsdpconv.checks.integrity import UnrelatedCopiesError
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError
 from fsdpconv.flat.units import is_flat
+from fsdpconv.model.base_hints import named_base
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.flat import cut_flat_parameters, find_flat_parameters, in_flat_order, model_layout
@@ -19,6 +20,7 @@ from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.lora import apply_lora, confirm_lora
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options, source_list
 from fsdpconv.pipeline.stored import find_config, select_subtree
+from fsdpconv.pipeline.ties import tied_groups
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
 from fsdpconv.readers.subtrees import weight_groups
@@ -27,6 +29,7 @@ from fsdpconv.tensors.assembled import Assembled
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.copies import Copies, copies_of
 from fsdpconv.tensors.lazy import WHOLE, Tensors, Unreadable, reachable, spot_check
+from fsdpconv.tensors.stored import storage_key
 from fsdpconv.writers.sinks.local import disk
 
 _MOST_PROBLEMS = 20
@@ -81,6 +84,8 @@ class Inspection:
     """What a conversion would ask for, of a checkpoint that may well be sound."""
     not_checked: list[str] = field(default_factory=list)
     command: str | None = None
+    verdict: str = ""
+    """What a conversion would end with: which class opens the result, and how that was checked."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -100,6 +105,8 @@ def inspect(src: Sources, *, save_layout: PathLike | None = None, **reading: Unp
         with _recorded(report):
             for weights in _walk_steps(job, report, wants_layout=save_layout is not None):
                 reached = weights
+        with _recorded(report):
+            job.refuse_warnings()
         report.not_checked = _not_checked(job, report)
         if save_layout is not None:
             _save_layout(reached or steps.run(job, through=find_config), job, save_layout)
@@ -185,7 +192,14 @@ def _walk_steps(job: Job, report: Inspection, *, wants_layout: bool) -> Iterator
     with _recorded(report, (AmbiguousError, UnsupportedError, SourceError)):
         weights = steps.advance(stored, job, through=apply_lora)
     yield (result := steps.advance(weights, job, skip=(*steps.KEEPING_TIES, confirm_lora)))
-    _list(report, result.tensors if options.rename else _as_stored(result, stored, job))
+    report.verdict = result.verdict
+    aliases = [name for kept, names in tied_groups(result).items() if kept in result.tensors for name in names]
+    if options.rename:
+        _list(report, result.tensors, aliases)
+    else:
+        _list(
+            report, _as_stored(result, stored, job), [origin for name in aliases for origin in result.origins_of(name)]
+        )
 
 
 def _as_stored(result: Weights, stored: Weights, job: Job) -> Tensors:
@@ -199,7 +213,8 @@ def _as_stored(result: Weights, stored: Weights, job: Job) -> Tensors:
     return listed
 
 
-def _list(report: Inspection, tensors: Tensors) -> None:
+def _list(report: Inspection, tensors: Tensors, aliases: Collection[str] = ()) -> None:
+    """The totals count a tied tensor once: it has one storage, or its further names are among `aliases`."""
     report.tensors = [
         TensorInfo(
             name,
@@ -212,10 +227,11 @@ def _list(report: Inspection, tensors: Tensors) -> None:
         for name, t in tensors.items()
     ]
     dtypes: Counter[str] = Counter()
-    for tensor in tensors.values():
+    distinct = {storage_key(tensor): tensor for name, tensor in tensors.items() if name not in aliases}.values()
+    for tensor in distinct:
         dtypes[str(tensor.dtype)] += tensor.numel
     report.dtypes, report.parameters = dict(dtypes.most_common()), dtypes.total()
-    report.bytes = sum(tensor.nbytes for tensor in tensors.values())
+    report.bytes = sum(tensor.nbytes for tensor in distinct)
 
 
 def _not_checked(job: Job, report: Inspection) -> list[str]:
@@ -258,7 +274,7 @@ def _command(paths: list[str], weights: Weights | None, job: Job, report: Inspec
     if report.key is None:
         words += ["--key", "KEY"]
     if weights and weights.kind is not Kind.TRAINING_STATE and not (weights.config or options.model or options.layout):
-        words += ["--model", "BASE_MODEL"]
+        words += ["--model", named_base(job.folders) or "BASE_MODEL"]
     if weights and weights.lora and not weights.lora.settings.origin:
         words += ["--lora-alpha", "ALPHA"]
     return shlex.join(words)

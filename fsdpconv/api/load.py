@@ -99,6 +99,7 @@ def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpo
     try:
         job = replace(open_job(src, options, open_files, Notes()), reads_weights=False)
         tensors = steps.run(job, skip=steps.KEEPING_TIES).tensors
+        job.refuse_warnings()
     except BaseException:
         open_files.close()
         raise
@@ -116,4 +117,5 @@ def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, t
         loaded = ThreadPool(None, remote=open_files.has_remote).map(lambda item: _to_torch(*item), tensors.items())
         open_files.require_unchanged()
     warn_of_overflow(tensors, job.notes)
+    job.refuse_warnings()
     return dict(zip(tensors, loaded, strict=True))

@@ -2,17 +2,17 @@
 
 import os
 import time
+from functools import partial
 from typing import Unpack
 
 from fsdpconv.api.arguments import local_output
-from fsdpconv.api.conversion import Conversion, summarise
+from fsdpconv.api.conversion import Conversion, summarise, vouch
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.job import open_job
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
 from fsdpconv.storage.open_files import OpenFiles, PathLike
-from fsdpconv.transforms.casting import warn_of_overflow
 from fsdpconv.writers.layouts.torch_file import plan_torch_file
 from fsdpconv.writers.plan import Part
 from fsdpconv.writers.sinks.local import disk
@@ -43,9 +43,9 @@ def to_torch(
         plan = plan_torch_file(destination.path.name, weights, notes)
         terms = Terms(plan.fingerprint((options.identity(), weights.identity)), Part(), fsync=fsync)
         sink = LocalSink(destination, plan, terms, ThreadPool(1, progress), notes)
+        job.refuse_warnings()
         if dry_run:
             sink.rehearse()
             return summarise(job, weights, plan, out, None, started)
-        outcome = deliver(plan, sink, open_files, notes)
-    warn_of_overflow(weights.tensors, notes)
+        outcome = deliver(plan, sink, notes, partial(vouch, job, weights))
     return summarise(job, weights, plan, out, outcome, started)

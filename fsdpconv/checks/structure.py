@@ -1,42 +1,47 @@
-"""Names and shapes against the model that the config or layout describes."""
+"""Names and shapes against the model, as findings."""
 
 from collections.abc import Iterator
 
 from fsdpconv.checks.finding import Finding
-from fsdpconv.flat.layout import Entry
-from fsdpconv.model import roles
-from fsdpconv.tensors.lazy import Tensors
-from fsdpconv.text import plural, some
+from fsdpconv.fit import verdict
+from fsdpconv.fit.architecture import Architecture, Parameter
+from fsdpconv.fit.fit import Fit
+from fsdpconv.flat.layout import FlatLayout
+from fsdpconv.model.config import Config
+from fsdpconv.text import some
 
 
-def check_structure(tensors: Tensors, entries: list[Entry], origin: str, *, partial: bool) -> Iterator[Finding]:
-    """With `partial`, absent tensors are expected: the user selected some, or the names cannot be matched for sure."""
-    present = {entry.tied_to or entry.name for entry in entries if entry.name in tensors}
-    absent = [entry.name for entry in entries if not entry.buffer and (entry.tied_to or entry.name) not in present]
-    if absent:
-        yield Finding(
-            "note" if partial else "damage",
-            "missing",
-            absent[0],
-            f"The model from {origin} has {plural(len(absent), 'parameter')} that the checkpoint lacks, and would "
-            f"load as random: {some(absent)}. If they were frozen and not saved, convert with --fill-missing.",
-        )
-    known = {entry.name for entry in entries}
-    if extra := [name for name in tensors if name not in known and not roles.is_buffer(name)]:
-        message = f"The model from {origin} does not use {plural(len(extra), 'tensor')}: {some(extra)}."
-        yield Finding("note", "unexpected", extra[0], message)
-    for entry in entries:
-        if entry.name in tensors and tensors[entry.name].shape != entry.shape:
-            yield from _other_shape(entry, tensors, entries, origin)
-
-
-def _other_shape(entry: Entry, tensors: Tensors, entries: list[Entry], origin: str) -> Iterator[Finding]:
-    shape, embedding = tensors[entry.name].shape, roles.main_embedding(tensors)
-    sizes = f"Its shape is {list(shape)}, and the model from {origin} has {list(entry.shape)}"
-    resizes = {(other.shape[:1], tensors[other.name].shape[:1]) for other in entries if other.name == embedding}
-    of_vocabulary = entry.name == embedding or roles.is_head(entry.name) or entry.name.endswith(".bias")
-    if not (of_vocabulary and (entry.shape[:1], shape[:1]) in resizes and shape[1:] == entry.shape[1:]):
+def check_structure(fit: Fit, given: Config | None) -> Iterator[Finding]:
+    """`given` is the config before it was made to fit."""
+    found = fit.comparison
+    if message := verdict.missing_message(fit):
+        first = verdict.published_names(fit, found.missing + found.missing_buffers)[0]
+        yield Finding("damage" if found.missing else "note", "missing", first, message)
+    if left_out := verdict.published_names(fit, found.left_out):
+        yield Finding("note", "missing", left_out[0], f"The selection leaves out {some(left_out)}.")
+    if found.leftover:
+        message = f"{fit.architecture.name} does not use {some(found.leftover)}."
+        yield Finding("note", "unexpected", found.leftover[0], message)
+    for name, conflict in verdict.describe_conflicts(fit).items():
         cause = "Either the config is another model's, or one rank's shard was saved as if whole."
-        yield Finding("note" if entry.buffer else "damage", "shape", entry.name, f"{sizes}. {cause}")
-    elif entry.name == embedding:
-        yield Finding("note", "resized-vocabulary", entry.name, f"{sizes}: the vocabulary was resized.")
+        yield Finding("damage", "shape", name, f"{conflict}. {cause}")
+    old, new = given and given.number("vocab_size"), fit.config.number("vocab_size")
+    if old and new != old:
+        message = f"The vocabulary was resized from {old:,} to {new:,}."
+        yield Finding("note", "resized-vocabulary", fit.architecture.embedding, message)
+
+
+class LayoutAuthority:
+    """The model that --layout describes."""
+
+    def __init__(self, layout: FlatLayout) -> None:
+        self._layout = layout
+
+    def classes(self, config: Config) -> list[str]:
+        return ["the model of the layout"]
+
+    def describe(self, name: str, config: Config) -> Architecture:
+        entries = self._layout.entries
+        parameters = {entry.name: Parameter(entry.shape, entry.buffer) for entry in entries}
+        ties = {entry.name: entry.tied_to for entry in entries if entry.tied_to}
+        return Architecture(name, f"the layout {self._layout.origin}", parameters, ties=ties)

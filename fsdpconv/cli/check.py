@@ -35,6 +35,8 @@ def _render(report: CheckReport) -> None:
             say(f"Likewise {some((finding.tensor or finding.message for finding in rest), 8)}.", label=severity)
     for item in report.not_checked:
         say(f"Not checked: {item.rstrip('.')}.")
+    if report.verdict and not report.verdict.startswith("Not checked"):
+        say(report.verdict)
     verdict = "No damage found" if report.ok else "Damaged"
     say(f"{verdict}: read {plural(report.tensors, 'tensor')} ({size(report.bytes)}) of {report.source}.")
 

@@ -54,6 +54,8 @@ def _render(report: Inspection, every_tensor: bool) -> None:
         say(need, label="needs")
     if report.ok:
         say("Nothing is missing, going by the metadata.")
+    if report.verdict:
+        say(report.verdict)
     say(f"Not checked: {'; '.join(report.not_checked)}.")
     if report.command:
         say("To convert:")

@@ -36,6 +36,9 @@ DRY_RUN = Parameter("dry_run", bool, "Print the plan and write nothing.")
 FSYNC = Parameter("fsync", bool, "Flush to disk, so that the result survives power loss.")
 READING = (
     Parameter("model", str, "Base model: config, tokenizer and parameter order.", "DIR|HUB_ID"),
+    Parameter("tokenizer", str, "The trained tokenizer and chat template, ahead of all others.", "DIR|HUB_ID"),
+    Parameter("set_config", list, "Change config.json; null removes a field. Repeatable.", "KEY=JSON"),
+    Parameter("strict", bool, "Refuse if there is any warning."),
     Parameter("layout", str, "For flat parameters: model.py:build, a state dict, or JSON.", "X"),
     Parameter("key", str, "Dotted sub-tree, such as ema. Default: the model's weights.", "PATH"),
     Parameter("include", list, "Keep only these tensors. Repeatable.", "GLOB"),

@@ -21,6 +21,12 @@ def report(result: Conversion, as_json: bool) -> None:
         say(f"From {origin}: {some(names, 12)}.")
     for change in result.config_changes:
         say(change, label="config.json")
+    _say_outcome(result)
+    if result.verdict:
+        say(result.verdict)
+
+
+def _say_outcome(result: Conversion) -> None:
     shards = [file for file in result.files if file.tensors]
     contents = f"{plural(result.tensors, 'tensor')} ({plural(result.parameters, 'parameter')}, {size(result.bytes)})"
     if result.dry_run:

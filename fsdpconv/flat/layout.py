@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fsdpconv import jsonfile
 from fsdpconv.containers.torch_tensors import naturals
 from fsdpconv.errors import DamagedError, UnsupportedError
+from fsdpconv.fit.architecture import Architecture
 from fsdpconv.readers.wrappers import strip_wrappers
 from fsdpconv.tensors.lazy import Shape
 
@@ -35,6 +36,8 @@ class Entry(NamedTuple):
 class FlatLayout:
     entries: list[Entry]
     origin: str
+    architecture: Architecture | None = None
+    """For a layout that transformers built."""
 
     @classmethod
     def of_module(cls, module: Any, origin: str) -> FlatLayout:

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fsdpconv.errors import AmbiguousError
+from fsdpconv.fit.architecture import Architecture
 from fsdpconv.flat.cutting import has_fragments
 from fsdpconv.flat.layout import Entry, FlatLayout
 from fsdpconv.flat.releases import by_release
 from fsdpconv.model.config import Config
-from fsdpconv.names.recognition import in_memory
+from fsdpconv.names.rules import Table
 from fsdpconv.notes import Notes
 from fsdpconv.readers.subtrees import Selection
 from fsdpconv.readers.wrappers import ddp_prefix, strip_wrappers
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.tensors.dtypes import F32
+from fsdpconv.tensors.lazy import Outline, Tensors
 
 
 @dataclass
@@ -62,14 +64,16 @@ def gather_evidence(selection: Selection, entries: list[Entry], beside: Tensors,
     return Evidence(list(dict.fromkeys(modules)), fragments)
 
 
-def as_published(entries: list[Entry], config: Config | None) -> list[Entry]:
+def _as_published(layout: FlatLayout, architecture: Architecture) -> list[Entry]:
     """A layout that transformers 5 built, under the published names, which transformers 4 also trained under."""
-    naming = in_memory(config)
+    table = Table(architecture.rules)
+    outlines: Tensors = {entry.name: Outline(F32, entry.shape) for entry in layout.entries}
+    translation, entries = table.translate(outlines), {entry.name: entry for entry in layout.entries}
+    first_names = {translation.sources_of(name)[0]: name for name in reversed(translation.tensors)}
     published = []
-    for entry in entries:
-        tied_to = entry.tied_to and next(iter(naming.published_shapes(entry.tied_to, entry.shape)))
-        for name, shape in naming.published_shapes(entry.name, entry.shape).items():
-            published.append(Entry(name, shape, entry.buffer, tied_to))
+    for name, tensor in translation.tensors.items():
+        entry = entries[translation.sources_of(name)[0]]
+        published.append(Entry(name, tensor.shape, entry.buffer, entry.tied_to and first_names.get(entry.tied_to)))
     return published
 
 
@@ -90,7 +94,7 @@ def order_built_layout(
     """The same for a layout that the installed transformers built. `stored` is every name in the checkpoint."""
     import transformers
 
-    published = as_published(layout.entries, config)
+    published = _as_published(layout, layout.architecture) if layout.architecture else layout.entries
     for spelling in (layout.entries, published):
         if ordered := _by_evidence(spelling, evidence, notes):
             return ordered

@@ -2,6 +2,7 @@
 
 import shlex
 
+from fsdpconv.companions.collection import collect
 from fsdpconv.containers.safetensors_file import open_safetensors
 from fsdpconv.errors import DamagedError, Error, SourceError
 from fsdpconv.model import side_files
@@ -21,7 +22,7 @@ def model_files(folder: Place, notes: Notes) -> list[str]:
     listed = side_files.Folder(folder, str(folder), True)
     weights = _weights(folder, [name for name in listed.names if is_weight_file(name)])
     config = side_files.find_config([listed], notes)
-    sides = side_files.collect([listed], config, Notes(quiet=True))
+    sides = collect([listed], config, Notes(quiet=True))
     if not config and ADAPTER not in weights:
         notes.warn(f"{folder} has no config.json, so from_pretrained will not open the repository.")
     papers = [

@@ -16,21 +16,34 @@ from fsdpconv.tensors.lazy import Tensors
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*(@[\w./-]+)?")
 _WEIGHTS = re.compile(r"(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "*.codes", "tokenizer.model.v*"]
+_SMALL_FILES = [
+    "*.json",
+    "*.txt",
+    "*.model",
+    "*.jinja",
+    "*.py",
+    "*.tiktoken",
+    "*.spm",
+    "*.codes",
+    "tokenizer.model.v*",
+    "*.tokenizer",
+    "language_model/*",
+    "speaker_embeddings/*",
+]
 
 
 class BaseModel:
     """What `--model` names. A Hub model's small files are downloaded; its weights are only ever read by range."""
 
-    def __init__(self, name: PathLike, open_files: OpenFiles) -> None:
-        self.name, self._open_files = os.fspath(name), open_files
+    def __init__(self, name: PathLike, open_files: OpenFiles, option: str = "--model") -> None:
+        self.name, self._open_files, self._option = os.fspath(name), open_files, option
         self.folder = open_files.place(name)
         self.on_hub = False
         if self.folder.is_file() and self.folder.name == "config.json":
             self.folder = self.folder.parent
         elif not self.folder.is_dir():
             if self.folder.is_file() or not _HUB_ID.fullmatch(self.name):
-                raise SourceError(f"--model {self.name} is not a folder. Give the base model's folder or its Hub id.")
+                raise SourceError(f"{option} {self.name} is not a folder. Give a model's folder or its Hub id.")
             self.folder, self.on_hub = open_files.place(self._download()), True
 
     def _download(self) -> str:
@@ -45,8 +58,8 @@ class BaseModel:
         except Exception as error:  # The client's classes differ between its releases.
             reason = " ".join(str(error).split())[:200]
             raise SourceError(
-                f"--model {self.name} is no folder here, and could not be fetched from the Hub ({reason}). Check the "
-                "spelling and the network; for a gated or private model, run `hf auth login`."
+                f"{self._option} {self.name} is no folder here, and could not be fetched from the Hub ({reason}). "
+                "Check the spelling and the network; for a gated or private model, run `hf auth login`."
             ) from error
         finally:
             if bars_were_on:

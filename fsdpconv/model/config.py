@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import re
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from textwrap import shorten
 from typing import Any
 
 from fsdpconv import jsonfile
+from fsdpconv.errors import UsageError
 from fsdpconv.model import families
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 _FLOATS = {"float64", "float32", "float16", "bfloat16"}
+_LONGEST_SHOWN = 100
 _TIE = "tie_word_embeddings"
 
 FieldPath = tuple[str, ...]
@@ -27,6 +31,8 @@ class Config:
     """The fields as they were read."""
     origin: str
     beside_checkpoint: bool
+    is_embedded: bool = False
+    """Whether it was inside the checkpoint, and is no file."""
     changes: tuple[str, ...] = ()
 
     @property
@@ -37,6 +43,22 @@ class Config:
     def architectures(self) -> list[str]:
         names = self.fields.get("architectures")
         return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+    @property
+    def class_name(self) -> str:
+        """FSDP2 puts `FSDP` before the name of the class that it shards."""
+        return self.architectures[0].removeprefix("FSDP") if self.architectures else ""
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether `auto_map` says that the class is defined beside the config."""
+        targets = self.fields.get("auto_map")
+        return isinstance(targets, dict) and any(str(each).endswith(f".{self.class_name}") for each in targets.values())
+
+    @property
+    def label_count(self) -> int:
+        labels, stated = self.fields.get("id2label"), self.fields.get("num_labels")
+        return len(labels) if isinstance(labels, dict) else stated if type(stated) is int else 2
 
     @property
     def text_path(self) -> FieldPath:
@@ -52,6 +74,10 @@ class Config:
         return next((self.text[name] for name in names if type(self.text.get(name)) is int), None)
 
     @property
+    def states_untied(self) -> bool:
+        return self.fields.get(_TIE, self.text.get(_TIE)) is False
+
+    @property
     def ties_head(self) -> bool:
         stated = self.fields.get(_TIE, self.text.get(_TIE))
         return families.is_tied_by_default(self.model_type) if stated is None else bool(stated)
@@ -63,15 +89,33 @@ class Config:
         return (*map(int, match.groups()[:3]), -1 if match[4] else 0) if match else None
 
     def with_field(self, path: FieldPath, value: Any) -> Config:
+        """None removes the field."""
         *parents, name = path
-        if _section(self.fields, tuple(parents)).get(name) == value:
+        fields = section = deepcopy(self.fields)
+        for key in parents:
+            if not isinstance(section.setdefault(key, {}), dict):
+                raise UsageError(f"{'.'.join(path)} cannot be set: {key} in config.json has no fields.")
+            section = section[key]
+        old, new = jsonfile.inline(section[name]) if name in section else "unset", jsonfile.inline(value)
+        if value is None:
+            section.pop(name, None)
+            new = "unset"
+        else:
+            section[name] = value
+        if old == new:
             return self
-        fields = deepcopy(self.fields)
-        section = _section(fields, tuple(parents))
-        old = jsonfile.inline(section[name]) if name in section else "unset"
-        section[name] = value
-        change = f"{'.'.join(path)}: {old} -> {jsonfile.inline(value)}"
+        change = f"{'.'.join(path)}: {shorten(old, _LONGEST_SHOWN)} -> {shorten(new, _LONGEST_SHOWN)}"
         return replace(self, fields=fields, changes=(*self.changes, change))
+
+    def with_labels(self, count: int) -> Config:
+        """The names are transformers' defaults, since the trained ones are in no tensor."""
+        labels = {str(number): f"LABEL_{number}" for number in range(count)}
+        config = self.with_field(("id2label",), labels)
+        config = config.with_field(("label2id",), {label: int(number) for number, label in labels.items()})
+        for name in {"num_labels", "_num_labels"} & self.fields.keys():
+            config = config.with_field((name,), count)
+        # It was chosen for the old labels, and transformers refuses some pairs of the two.
+        return config.with_field(("problem_type",), None) if self.fields.get("problem_type") else config
 
     def without_fsdp_prefix(self) -> Config:
         if not any(name.startswith("FSDP") for name in self.architectures):
@@ -109,3 +153,20 @@ def _section(fields: dict[str, Any], path: FieldPath) -> dict[str, Any]:
 def _states_another_dtype(section: dict[str, Any], dtype: str) -> bool:
     stated = {str(section[name]) for name in _DTYPE_FIELDS if section.get(name)}
     return bool(stated - {dtype}) and stated <= _FLOATS
+
+
+def parse_setting(setting: str) -> tuple[FieldPath, Any]:
+    """One --set-config. A word that is no JSON is taken as text, since shells eat quotes."""
+    key, separator, text = setting.partition("=")
+    path = tuple(key.strip().split("."))
+    if not separator or not all(path):
+        raise UsageError(f"--set-config takes KEY=JSON, such as text_config.vocab_size=32000, not {setting!r}.")
+    try:
+        return path, json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if re.fullmatch(r"[A-Za-z_][\w./-]*", text) and text not in ("True", "False", "None"):
+            return path, text
+        raise UsageError(
+            f"--set-config {key}: {text!r} is not JSON ({error}). Write true, false and null so, and put the whole "
+            "argument in single quotes if it has double ones."
+        ) from error

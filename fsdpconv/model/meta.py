@@ -1,6 +1,10 @@
 """Builds a Hugging Face model on the meta device, which allocates and downloads no weights."""
 
+import json
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fsdpconv.errors import Error, UnsupportedError, missing_extra
@@ -8,20 +12,41 @@ from fsdpconv.model.config import Config
 from fsdpconv.model.side_files import Folder
 
 
-def build_model(config: Config, folder: Folder, *, trust_remote_code: bool) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise missing_extra(
-            "transformers", "Building the model from config.json (--layout can replace that)"
-        ) from error
-    import torch
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers has much to say of models that are never going to run."""
+    import transformers
 
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        with warnings.catch_warnings(action="ignore"), torch.device("meta"):
-            model = _build(transformers, config, folder, trust_remote_code)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """Some constructors fetch kernels or a backbone, which a config must not be able to bring about."""
+    from unittest.mock import patch
+
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), patch.dict(os.environ, USE_HUB_KERNELS="NO"):
+        yield
+
+
+def build_model(name: str, config: Config, folder: Folder | None, *, trust_remote_code: bool) -> Any:
+    """`folder` is where the config's own code would be."""
+    try:
+        import transformers
+    except ImportError as error:
+        purpose = "Building the model from config.json (--layout can replace that)"
+        raise missing_extra("transformers", purpose) from error
+    import torch
+
+    try:
+        with quietly(), torch.device("meta"):
+            model = _build(transformers, name, config, folder, trust_remote_code)
             model.tie_weights()
             return model
     except Error:
@@ -31,18 +56,16 @@ def build_model(config: Config, folder: Folder, *, trust_remote_code: bool) -> A
             f"transformers {transformers.__version__} cannot build the model in {config.origin} "
             f"({type(error).__name__}: {str(error)[:200]}). Describe it with --layout instead."
         ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
-def _build(transformers: Any, config: Config, folder: Folder, trust_remote_code: bool) -> Any:
-    if not config.architectures:
+def _build(transformers: Any, name: str, config: Config, folder: Folder | None, trust_remote_code: bool) -> Any:
+    if not name:
         raise UnsupportedError(f'config.json in {config.origin} names no class. Add "architectures", or use --layout.')
-    name = config.architectures[0].removeprefix("FSDP")
     auto_map = config.fields.get("auto_map") or {}
     custom = [auto for auto, target in auto_map.items() if auto != "AutoConfig" and str(target).endswith(f".{name}")]
-    if custom and trust_remote_code:
+    if custom and trust_remote_code and folder:
         settings = transformers.AutoConfig.from_pretrained(str(folder.place), trust_remote_code=True)
+        settings.update({key: value for key, value in config.fields.items() if config.original.get(key) != value})
         return getattr(transformers, custom[0]).from_config(settings, trust_remote_code=True)
     # The library's class of the same name may order its parameters otherwise than the code that was trained.
     if custom:
@@ -54,7 +77,18 @@ def _build(transformers: Any, config: Config, folder: Folder, trust_remote_code:
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise TypeError(f"{name} is no model class")
     # Fields that choose kernels, or name other repositories, could fetch code and do not change the parameters.
-    return kind(kind.config_class.from_dict(_inert(config.original)))
+    with _offline():
+        return kind(config_of(kind, _inert(config.fields)))
+
+
+def config_of(kind: Any, fields: dict[str, Any]) -> Any:
+    """The class's config object for the fields of a config.json, in which transformers 5 has tagged infinity."""
+    untagged = json.loads(json.dumps(fields), object_hook=_untagged)
+    return kind.config_class.from_dict(untagged)
+
+
+def _untagged(fields: dict[str, Any]) -> Any:
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def _inert(fields: dict[str, Any]) -> dict[str, Any]:

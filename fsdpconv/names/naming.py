@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fsdpconv.errors import Error
 from fsdpconv.names.rules import Rule, Table, Translation
-from fsdpconv.tensors.dtypes import F32
-from fsdpconv.tensors.lazy import LazyTensor, Outline, Shape, Tensors
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
 
 @dataclass(frozen=True)
 class Naming:
     name: str
-    rules: tuple[Rule, ...] = ()
-    """From these names to the published ones."""
+    stages: tuple[Sequence[Rule], ...] = ()
+    """Tables that lead, one after the other, from these names to the published ones."""
     foreign: bool = False
-    """Whether every tensor needs a rule, because the published model shares no names with this one."""
+    """Whether the first table must have a rule for every tensor, because no name here is a published one."""
     is_redundant: Callable[[str, LazyTensor], bool] | None = None
     """Tells the tensors that the published model has no place for, and gives the same outputs without."""
     obstacle: Error | None = None
@@ -27,28 +26,40 @@ class Naming:
     """What the user should know if they are published as far as the rules go."""
 
     @cached_property
-    def _table(self) -> Table:
-        return Table(self.rules)
+    def _tables(self) -> list[Table]:
+        return [Table(rules) for rules in self.stages]
 
-    def applies_to(self, names: Iterable[str]) -> bool:
-        return bool(self._table.rules_for(names))
+    def then(self, later: Naming) -> Naming:
+        """This naming, whose result has the `later` one."""
+        return replace(
+            self if self.stages else later,
+            stages=(*self.stages, *later.stages),
+            obstacle=self.obstacle or later.obstacle,
+            caveat=self.caveat or later.caveat,
+        )
 
-    def as_spelled_in(self, names: Iterable[str]) -> Naming:
-        """Several spellings may lead to one published name. On the way back, prefer those that `names` have."""
-        used = self._table.rules_for(names)
-        others = [rule for rule in self.rules if rule not in used]
-        return replace(self, rules=(*used, *others))
+    def followed_by(self, rules: Sequence[Rule]) -> Naming:
+        return replace(self, stages=(*self.stages, rules))
 
     def to_published(self, tensors: Tensors) -> Translation:
-        return self._table.translate(tensors)
+        return translate(self._tables, tensors)
 
     def from_published(self, tensors: Tensors) -> Translation:
-        return Table([rule.inverse() for rule in self.rules]).translate(tensors)
-
-    def published_shapes(self, name: str, shape: Shape) -> dict[str, Shape]:
-        """What one tensor of a model would be published as."""
-        translation = self.to_published({name: Outline(F32, shape)})
-        return {published: tensor.shape for published, tensor in translation.tensors.items()}
+        return translate([Table([rule.inverse() for rule in rules]) for rules in reversed(self.stages)], tensors)
 
 
 PUBLISHED = Naming("published")
+
+
+def translate(tables: Sequence[Table], tensors: Tensors) -> Translation:
+    result = tables[0].translate(tensors) if tables else Translation(tensors)
+    for table in tables[1:]:
+        if table.rules:
+            result = result.followed_by(table.translate(result.tensors))
+    return result
+
+
+def as_spelled_in(rules: Sequence[Rule], names: Iterable[str]) -> list[Rule]:
+    """Several spellings may lead to one published name. For the way back, put first those that `names` have."""
+    used = Table(rules).rules_for(names)
+    return [*used, *(rule for rule in rules if rule not in used)]

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import concatenate
+from fsdpconv.tensors.computed import Zeros
 from fsdpconv.tensors.lazy import LazyTensor, Shape
 
 
@@ -35,6 +36,10 @@ class Op(Protocol):
     def inverse(self) -> Op: ...
 
 
+def undone(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    return tuple(op.inverse() for op in reversed(ops))
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise Misfit
@@ -58,6 +63,16 @@ def _joined(tensors: list[LazyTensor], axis: int) -> LazyTensor:
     others = {(tensor.dtype, tensor.shape[:axis], tensor.shape[axis + 1 :], len(tensor.shape)) for tensor in tensors}
     _require(len(others) == 1)
     return concatenate("A joined tensor", [(None, tensor) for tensor in tensors], axis)
+
+
+def _series(operands: Operands) -> dict[Position, list[LazyTensor]]:
+    """The tensors that differ only in their last number, in its order."""
+    series: dict[Position, dict[int, LazyTensor]] = defaultdict(dict)
+    for (slot, numbers), tensor in operands.items():
+        series[Position(slot, numbers[:-1])][numbers[-1]] = tensor
+    if any(max(members) != len(members) - 1 for members in series.values()):
+        raise Incomplete
+    return {position: [members[number] for number in range(len(members))] for position, members in series.items()}
 
 
 class Split(NamedTuple):
@@ -145,19 +160,14 @@ class Stack(NamedTuple):
     axis: int = 0
 
     def apply(self, operands: Operands) -> Operands:
-        series: dict[Position, dict[int, LazyTensor]] = defaultdict(dict)
-        for (slot, numbers), tensor in operands.items():
-            series[Position(slot, numbers[:-1])][numbers[-1]] = tensor
-        return {position: self._stack(members) for position, members in series.items()}
+        return {position: self._stack(members) for position, members in _series(operands).items()}
 
-    def _stack(self, members: dict[int, LazyTensor]) -> LazyTensor:
-        if max(members) != len(members) - 1:
-            raise Incomplete
+    def _stack(self, members: list[LazyTensor]) -> LazyTensor:
         shape = members[0].shape
-        _require(all(tensor.shape == shape for tensor in members.values()))
+        _require(all(tensor.shape == shape for tensor in members))
         axis = self.axis % (len(shape) + 1)
         thin = (*shape[:axis], 1, *shape[axis:])
-        return _joined([views.reshape(members[number], thin) for number in range(len(members))], axis)
+        return _joined([views.reshape(tensor, thin) for tensor in members], axis)
 
     def inverse(self) -> Op:
         return Unstack(self.axis)
@@ -233,6 +243,70 @@ class Fold(NamedTuple):
 
     def inverse(self) -> Op:
         return Unfold(*self)
+
+
+class Chunk(NamedTuple):
+    """One tensor into a numbered series, as torch.chunk cuts it."""
+
+    axis: int
+    chunks: int
+
+    def apply(self, operands: Operands) -> Operands:
+        results = {}
+        for (slot, numbers), tensor in operands.items():
+            axis = _axis(tensor, self.axis)
+            _require(tensor.numel and self.chunks > 0)
+            size, step = tensor.shape[axis], -(-tensor.shape[axis] // self.chunks)
+            for number, first in enumerate(range(0, size, step)):
+                results[Position(slot, (*numbers, number))] = views.narrow(tensor, axis, first, min(step, size - first))
+        return results
+
+    def inverse(self) -> Op:
+        return Unchunk(*self)
+
+
+class Unchunk(NamedTuple):
+    """The inverse of Chunk."""
+
+    axis: int
+    chunks: int
+
+    def apply(self, operands: Operands) -> Operands:
+        return {at: _joined(members, _axis(members[0], self.axis)) for at, members in _series(operands).items()}
+
+    def inverse(self) -> Op:
+        return Chunk(*self)
+
+
+class Trim(NamedTuple):
+    """Keeps the first `rows` rows of a table that was padded to `padded` or more."""
+
+    rows: int
+    padded: int
+
+    def apply(self, operands: Operands) -> Operands:
+        _require(all(tensor.shape and tensor.shape[0] >= self.padded for tensor in operands.values()))
+        return {position: views.narrow(tensor, 0, 0, self.rows) for position, tensor in operands.items()}
+
+    def inverse(self) -> Op:
+        return Pad(*self)
+
+
+class Pad(NamedTuple):
+    """The inverse of Trim, with zeros."""
+
+    rows: int
+    padded: int
+
+    def apply(self, operands: Operands) -> Operands:
+        _require(self.rows <= self.padded and all(tensor.shape[:1] == (self.rows,) for tensor in operands.values()))
+        return {
+            position: _joined([tensor, Zeros(tensor.dtype, (self.padded - self.rows, *tensor.shape[1:]))], 0)
+            for position, tensor in operands.items()
+        }
+
+    def inverse(self) -> Op:
+        return Trim(*self)
 
 
 class Expect(NamedTuple):

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fsdpconv.errors import DamagedError
-from fsdpconv.names.ops import Incomplete, Misfit, Op, Operands, Position
+from fsdpconv.names.ops import Incomplete, Misfit, Op, Operands, Position, undone
 from fsdpconv.names.templates import Gaps, Template, folded
 from fsdpconv.readers.wrappers import name_clash
-from fsdpconv.tensors.lazy import LazyTensor, Tensors, spot_check
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
 
 class Rule(NamedTuple):
@@ -25,7 +24,7 @@ class Rule(NamedTuple):
     ops: tuple[Op, ...] = ()
 
     def inverse(self) -> Rule:
-        return Rule(self.after, self.before, tuple(op.inverse() for op in reversed(self.ops)))
+        return Rule(self.after, self.before, undone(self.ops))
 
     def within(self, before: str, after: str) -> Rule:
         """The rule for tensors that lie in a module, which has one of the given names on each side."""
@@ -46,11 +45,30 @@ class Translation:
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For each tensor that a rule changed, the names of those that it was made of."""
     unmatched: list[str] = field(default_factory=list)
-    """The tensors that no rule was for. They are in `tensors` as they came."""
+    """The tensors that no rule was for. They are in `tensors` as they came, and so are the next two."""
+    incomplete: list[str] = field(default_factory=list)
+    """Those that were to be joined with others that are not there."""
+    misfits: list[str] = field(default_factory=list)
+    """Those whose shapes do not suit their rule."""
+    rules_used: set[int] = field(default_factory=set)
+
+    def sources_of(self, name: str) -> tuple[str, ...]:
+        return self.sources.get(name, (name,))
+
+    def followed_by(self, later: Translation) -> Translation:
+        """Both as one. `later` was made of this one's tensors."""
+        sources = {
+            name: tuple(first for middle in later.sources_of(name) for first in self.sources_of(middle))
+            for name in later.tensors
+            if name in later.sources or name in self.sources
+        }
+        incomplete = [first for name in later.incomplete for first in self.sources_of(name)]
+        misfits = [first for name in later.misfits for first in self.sources_of(name)]
+        return Translation(later.tensors, sources, self.unmatched, self.incomplete + incomplete, self.misfits + misfits)
 
     def add(self, name: str, tensor: LazyTensor, sources: tuple[str, ...] | None = None) -> None:
         if name in self.tensors:
-            raise name_clash(self.sources.get(name, (name,))[0], sources[0] if sources else name, name)
+            raise name_clash(self.sources_of(name)[0], sources[0] if sources else name, name)
         self.tensors[name] = tensor
         if sources:
             self.sources[name] = sources
@@ -74,7 +92,7 @@ class Table:
         for number, each in enumerate(rules):
             for slot, text in enumerate(each.before):
                 template = self._template(text)
-                index = self._with_wildcard if template.has_wildcard else self._by_folded[template.folded]
+                index = self._with_wildcard if template.has_wildcard else self._by_folded[folded(text)]
                 index.append((number, slot))
 
     def _template(self, text: str) -> Template:
@@ -111,6 +129,7 @@ class Table:
                 result.add(name, tensors[name])
                 result.unmatched.append(name)
             elif batch := batches.pop((match.rule, match.shared), None):
+                result.rules_used.add(match.rule)
                 self._apply(self.rules[match.rule], dict(match.shared), batch, tensors, result)
         return result
 
@@ -120,17 +139,11 @@ class Table:
         try:
             for op in each.ops:
                 operands = op.apply(operands)
-        except Incomplete:
+        except (Incomplete, Misfit) as obstacle:
             for name in names:
                 result.add(name, tensors[name])
-            result.unmatched += names
+            (result.misfits if isinstance(obstacle, Misfit) else result.incomplete).extend(names)
             return
-        except Misfit:
-            spot_check(tensors[name] for name in names)  # An unreadable tensor's shape means nothing.
-            raise DamagedError(
-                f"{names[0]} has the shape {list(tensors[names[0]].shape)}, which contradicts config.json. "
-                "Check --model, or keep the tensors as they are with --names stored."
-            ) from None
         for (slot, numbers), tensor in operands.items():
             template = self._template(each.after[slot])
             series = [gap for gap in template.numbers if gap not in gaps]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.model.config import Config
-from fsdpconv.names.naming import Naming
+from fsdpconv.names.naming import Naming, as_spelled_in
 from fsdpconv.names.ops import Expect, Fold, Permute, Split, Unstack
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.tensors.lazy import LazyTensor
@@ -37,7 +37,7 @@ def recognises(names: Iterable[str]) -> bool:
     return any(map(_SIGN.fullmatch, names))
 
 
-def naming(config: Config | None) -> Naming:
+def naming(names: Iterable[str], config: Config | None) -> Naming:
     if config is None:
         caveat = (
             "These are torchtitan's names, under which transformers would load random weights. "
@@ -59,7 +59,7 @@ def naming(config: Config | None) -> Naming:
     if config.model_type == "qwen3_moe":
         layer += _experts(width)
     rules = [*_TOP, *(each.within("layers.{n}", "model.layers.{n}") for each in layer)]
-    return Naming(_NAME, tuple(rules), foreign=True, is_redundant=_is_redundant)
+    return Naming(_NAME, (as_spelled_in(rules, names),), foreign=True, is_redundant=_is_redundant)
 
 
 def _is_redundant(name: str, tensor: LazyTensor) -> bool:

@@ -7,6 +7,8 @@ both: an exclusion must not catch a tensor that was only then given the excluded
 from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError
+from fsdpconv.notes import Notes
+from fsdpconv.pipeline.fitting import fit_to_model
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.naming import as_published, recognise_names
 from fsdpconv.pipeline.weights import Kind, Patterns, Weights
@@ -18,7 +20,7 @@ def exclude_stored(weights: Weights, job: Job) -> Weights:
     """Before LoRA as well as after it, so that one of several adapters can be chosen."""
     excluded, unmatched = match_all(job.options.exclude, weights.tensors)
     unused = tuple(glob for glob in weights.patterns.exclude if glob in unmatched)
-    return replace(weights.without(excluded), patterns=weights.patterns._replace(exclude=unused))
+    return replace(weights.leaving_out(excluded), patterns=weights.patterns._replace(exclude=unused))
 
 
 def edit_stored(weights: Weights, job: Job) -> Weights:
@@ -31,7 +33,9 @@ def edit_stored(weights: Weights, job: Job) -> Weights:
         if patterns.rename and _includes_by_published_name(weights, job):
             return weights  # Renaming comes after selecting.
     elif patterns.include:
-        weights = replace(weights.without(weights.tensors.keys() - included), patterns=patterns._replace(include=()))
+        weights = replace(
+            weights.leaving_out(weights.tensors.keys() - included), patterns=patterns._replace(include=())
+        )
     return _renamed(weights)
 
 
@@ -42,7 +46,7 @@ def edit_published(weights: Weights, job: Job) -> Weights:
     if patterns.include:
         others = weights.tensors.keys() - included
         left_out |= {name for name in others if patterns.included.isdisjoint(weights.origins_of(name))}
-    weights = _renamed(weights.without(left_out))
+    weights = _renamed(weights.leaving_out(left_out))
     if job.options.selects and not weights.tensors:
         raise AmbiguousError("--include and --exclude leave no tensor. `fsdpconv inspect --tensors` lists the names.")
     unused_renames = [parse_rename(rule)[0].pattern for rule in weights.patterns.rename]
@@ -55,8 +59,10 @@ def edit_published(weights: Weights, job: Job) -> Weights:
 def _includes_by_published_name(weights: Weights, job: Job) -> bool:
     if weights.kind is not Kind.MODEL or job.options.names == "stored":
         return False
-    published = as_published(recognise_names(weights, job))
-    return bool(match_all(weights.patterns.include, published)[0])
+    fitted = fit_to_model(recognise_names(weights, job), replace(job, notes=Notes(quiet=True)))
+    if fitted.fit and fitted.fit.spelling.prefix.removed:
+        return False  # The renames may be what is meant to remove that prefix.
+    return bool(match_all(weights.patterns.include, as_published(fitted))[0])
 
 
 def _renamed(weights: Weights) -> Weights:
@@ -65,4 +71,6 @@ def _renamed(weights: Weights) -> Weights:
     new_names, unused = rename_all(weights.patterns.rename, weights.tensors)
     tensors = uniquely((old, new, weights.tensors[old]) for old, new in new_names.items())
     renamed = weights.remade(tensors, {new: (old,) for old, new in new_names.items() if new != old})
+    left_out, _ = rename_all(weights.patterns.rename, weights.left_out)
+    renamed = replace(renamed, left_out={new: weights.left_out[old] for old, new in left_out.items()})
     return replace(renamed, patterns=weights.patterns._replace(rename=unused))

@@ -2,23 +2,20 @@
 
 from dataclasses import replace
 
+from fsdpconv.model import side_files
+from fsdpconv.pipeline.base import published_base
+from fsdpconv.pipeline.fitting import is_quantized
 from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
-from fsdpconv.transforms import casting, ties
+from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
+from fsdpconv.transforms import casting
 from fsdpconv.transforms.edits import matching
-
-
-def drop_tied_copies(weights: Weights, job: Job) -> Weights:
-    if weights.config is None:
-        return weights
-    tensors, config = ties.drop_tied_head(weights.tensors, weights.config, job.notes)
-    return replace(weights, tensors=tensors, config=config)
 
 
 def cast(weights: Weights, job: Job) -> Weights:
     if job.options.dtype is None:
         return weights
-    kept: set[str] = set()
+    kept = _kept_in_fp32(weights, job, job.options.dtype)
     for glob in job.options.keep_fp32:
         names = matching(glob, weights.tensors) or _matching_by_origin(glob, weights)
         if not names:
@@ -31,6 +28,10 @@ def update_config(weights: Weights, job: Job) -> Weights:
     if weights.config is None:
         return weights
     config, requested = weights.config.without_fsdp_prefix(), job.options.dtype
+    config = config.with_field(("transformers_weights",), None)  # It names a file of the base model's.
+    if "quantization_config" in config.fields and not is_quantized(weights):
+        job.notes.tell("The weights are not quantized, so quantization_config was removed from config.json.")
+        config = config.with_field(("quantization_config",), None)
     # A quantized model's floats are mostly scales, which say nothing of the dtype that it computes in.
     stored = None if "quantization_config" in config.fields else casting.main_dtype(weights.tensors)
     if dtype := requested or stored:
@@ -40,3 +41,19 @@ def update_config(weights: Weights, job: Job) -> Weights:
 
 def _matching_by_origin(glob: str, weights: Weights) -> set[str]:
     return {name for name in weights.tensors if matching(glob, weights.origins_of(name))}
+
+
+def _kept_in_fp32(weights: Weights, job: Job, dtype: DType) -> set[str]:
+    """What the class, the base model or the trainer holds in fp32 while the rest has 16 bits."""
+    if dtype is F32 or weights.kind is not Kind.MODEL:
+        return set()
+    parameters = weights.fit.architecture.parameters if weights.fit else {}
+    by_class = [name for name, parameter in parameters.items() if dtype.torch in parameter.fp32_instead_of]
+    kept = {name for names in weights.names_for(by_class).values() for name in names}
+    base = published_base(weights, job)
+    if casting.main_dtype(base) in (BF16, F16):
+        published = weights.naming.to_published(weights.tensors)
+        wide = (name for name in published.tensors if name in base and base[name].dtype is F32)
+        kept |= {source for name in wide for source in published.sources_of(name)}
+    by_trainer = side_files.fp32_by_trainer(job.folders)
+    return kept | {name for name in weights.tensors if not by_trainer.isdisjoint(weights.origins_of(name))}

@@ -7,8 +7,7 @@ from fsdpconv.flat import cutting, order
 from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.flat.layout_sources import load_layout
 from fsdpconv.flat.units import find_units
-from fsdpconv.model import side_files
-from fsdpconv.model.meta import build_model
+from fsdpconv.model.meta import build_model, quietly
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.copies import mark_as_beside_shards
@@ -51,9 +50,13 @@ def model_layout(weights: Weights, job: Job) -> FlatLayout:
         )
     if weights.config is None:
         raise AmbiguousError("There is no config.json to build the model from. Pass --model or --layout.")
-    home = side_files.home_of(weights.config, job.folders)
-    model = build_model(weights.config, home, trust_remote_code=job.options.trust_remote_code)
-    return FlatLayout.of_module(model, f"config.json in {weights.config.origin}")
+    from fsdpconv.fit.observation import observe
+
+    config, trust = weights.config, job.options.trust_remote_code
+    model = build_model(config.class_name, config, job.home_of(config), trust_remote_code=trust)
+    with quietly():
+        architecture = observe(model, "transformers")
+    return replace(FlatLayout.of_module(model, f"config.json in {config.origin}"), architecture=architecture)
 
 
 def in_flat_order(layout: FlatLayout, weights: Weights, job: Job) -> FlatLayout:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from fsdpconv.errors import UnsupportedError
 from fsdpconv.model import side_files
 from fsdpconv.model.base_model import BaseModel
+from fsdpconv.model.config import Config
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.options import Options, Sources, source_list
 from fsdpconv.readers.checkpoint import Checkpoint
@@ -14,6 +16,7 @@ from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.text import plural
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,23 @@ class Job:
     @cached_property
     def folders(self) -> list[side_files.Folder]:
         return side_files.search_path(self.candidate, self.base)
+
+    @cached_property
+    def tokenizer(self) -> side_files.Folder | None:
+        """What --tokenizer names."""
+        name = self.options.tokenizer
+        if name is None:
+            return None
+        return side_files.Folder(BaseModel(name, self.open_files, "--tokenizer").folder, name, beside_checkpoint=False)
+
+    def home_of(self, config: Config) -> side_files.Folder | None:
+        return None if config.is_embedded else side_files.home_of(config, self.folders)
+
+    def refuse_warnings(self) -> None:
+        """For --strict. A job that writes calls this before it does, and again before it commits."""
+        if self.options.strict and self.notes.warnings:
+            count = plural(len(self.notes.warnings), "warning")
+            raise UnsupportedError(f"--strict refuses because of {count}. The first is: {self.notes.warnings[0]}")
 
 
 def open_job(sources: Sources, options: Options, open_files: OpenFiles, notes: Notes, out: Place | None = None) -> Job:

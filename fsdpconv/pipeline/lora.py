@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.names.recognition import recognise
+from fsdpconv.fit.authorities import InstalledTransformers
+from fsdpconv.fit.fit import Circumstances
+from fsdpconv.fit.knowledge import find_fit
+from fsdpconv.fit.search import Search
 from fsdpconv.pipeline.base import required_base
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Lora, Weights
@@ -55,9 +58,23 @@ def _merged(weights: Weights, lora: Lora, job: Job) -> Weights:
     merge.refuse_unmergeable(settings, holds_base=peft.holds_base)
     base: Tensors = {}
     if not peft.holds_base:
-        published, identity = required_base(job, weights.config, "--lora merge")
-        base = recognise(peft.model_names, weights.config).from_published(published).tensors
-        weights = weights.decided_by(identity)
+        model = required_base(job, "--lora merge")
+        base = _as_trained(model.tensors, peft.model_names, weights, job)
+        weights = weights.decided_by(model.identity())
     tensors = merge.merge(peft, settings, weights.config, base)
     origins = {name: (name, *peft.stored_names.get(name, ())) for name in tensors}
     return replace(weights, tensors=tensors, origins=origins)
+
+
+def _as_trained(base: Tensors, adapted: list[str], weights: Weights, job: Job) -> Tensors:
+    """The base model's weights as they are published or as they are in memory, whichever the adapter names."""
+    if weights.config is None:
+        return base
+    search = Search(base, weights.config, Circumstances(saved_by_transformers=True), base)
+    installed = InstalledTransformers(None, trust_remote_code=False)
+    fit = find_fit(search, installed, str(job.options.model))
+    if fit is None:
+        return base
+    in_memory = {number: forms.memory for number, forms in enumerate(fit.spelling.vocabulary.forms)}
+    spellings = [base, fit.spelling.naming(in_memory, modernise=True).to_published(base).tensors]
+    return max(spellings, key=lambda tensors: sum(name in tensors for name in adapted))

@@ -1,19 +1,34 @@
 """The steps that find out which names the tensors have, and give them the published ones."""
 
+from collections import Counter
 from dataclasses import replace
 
-from fsdpconv.errors import UnsupportedError
+from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.names.naming import PUBLISHED
 from fsdpconv.names.recognition import recognise
+from fsdpconv.names.rules import Translation
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.tensors.lazy import Tensors, spot_check
 from fsdpconv.text import plural
 
 
 def recognise_names(weights: Weights, job: Job) -> Weights:
-    naming = recognise(weights.tensors, weights.config, saved_by_transformers=job.checkpoint.published)
+    naming = recognise(weights.tensors, weights.config)
     return replace(weights, naming=naming, stored_naming=naming)
+
+
+def drop_bookkeeping(weights: Weights, job: Job) -> Weights:
+    """What a trainer keeps among the weights, and no published model has a use for."""
+    if job.options.names == "stored" or weights.config is None:
+        return weights
+    is_redundant = weights.naming.is_redundant or (lambda name, tensor: False)
+    dropped = [
+        name for name, tensor in weights.tensors.items() if name.endswith("_extra_state") or is_redundant(name, tensor)
+    ]
+    for leaf, count in Counter(name.rpartition(".")[2] for name in dropped).items():
+        job.notes.tell(f"Left out {leaf} ({plural(count, 'tensor')}), which does not change the model's output.")
+    return weights.without(set(dropped))
 
 
 def publish_names(weights: Weights, job: Job) -> Weights:
@@ -24,31 +39,32 @@ def publish_names(weights: Weights, job: Job) -> Weights:
         raise naming.obstacle
     if naming.caveat:
         job.notes.warn(naming.caveat)
-    if not naming.rules or weights.config is None:
-        return weights
-    weights = _without_redundant(weights, job)
-    model_type = weights.config.model_type if weights.config else ""
     translation = naming.to_published(weights.tensors)
-    if naming.foreign and translation.unmatched:
+    model_type = weights.config.model_type if weights.config else ""
+    if naming.foreign:
+        _refuse_untranslated(translation, weights, model_type)
+        job.notes.tell(f"Mapped {naming.name}'s names to those of {model_type}.")
+    elif weights.fit and weights.fit.changes_forms:
+        job.notes.tell(f"Gave the tensors the names that {model_type} is published under.")
+    left_out = naming.to_published(weights.left_out).tensors
+    return replace(weights.remade(translation.tensors, translation.sources), naming=PUBLISHED, left_out=left_out)
+
+
+def _refuse_untranslated(translation: Translation, weights: Weights, model_type: str) -> None:
+    if translation.misfits:
+        name = translation.misfits[0]
+        spot_check([weights.tensors[name]])  # An unreadable tensor's shape means nothing.
+        raise DamagedError(
+            f"{name} has the shape {list(weights.tensors[name].shape)}, which contradicts config.json. "
+            "Check --model, or keep the tensors as they are with --names stored."
+        )
+    if translation.unmatched:
         raise UnsupportedError(
             f"{translation.unmatched[0]} has no counterpart in Hugging Face's {model_type}. Check --model; leave the "
-            f"tensor out with --exclude, or keep {naming.name}'s names with --names stored."
+            f"tensor out with --exclude, or keep {weights.naming.name}'s names with --names stored."
         )
-    changed = {source for sources in translation.sources.values() for source in sources}
-    job.notes.tell(f"Mapped {plural(len(changed), 'tensor')} from {naming.name}'s names to those of {model_type}.")
-    return replace(weights.remade(translation.tensors, translation.sources), naming=PUBLISHED)
 
 
 def as_published(weights: Weights) -> Tensors:
     """The tensors under the published names, as far as there are rules, for comparing with a published model."""
     return weights.naming.to_published(weights.tensors).tensors
-
-
-def _without_redundant(weights: Weights, job: Job) -> Weights:
-    is_redundant = weights.naming.is_redundant
-    if is_redundant is None:
-        return weights
-    redundant = [name for name, tensor in weights.tensors.items() if is_redundant(name, tensor)]
-    for name in redundant:
-        job.notes.tell(f"Left out {name.rpartition('.')[2]}, a buffer that does not change the model's output.")
-    return weights.without(set(redundant))

@@ -1,12 +1,14 @@
 """The options of every job that reads."""
 
+import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
+from fsdpconv.model.config import parse_setting
 from fsdpconv.storage.open_files import PathLike
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.transforms.casting import parse_dtype
@@ -36,6 +38,9 @@ class ReadOptions(TypedDict, total=False):
     keep_fp32: str | Sequence[str] | None
     fill_missing: bool
     trust_remote_code: bool
+    tokenizer: PathLike | None
+    set_config: str | Sequence[str] | Mapping[str, object] | None
+    strict: bool
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,9 @@ class Options:
     keep_fp32: tuple[str, ...]
     fill_missing: bool
     trust_remote_code: bool
+    tokenizer: str | None
+    set_config: tuple[str, ...]
+    strict: bool
 
     @property
     def selects(self) -> bool:
@@ -67,7 +75,9 @@ class Options:
 
     def identity(self) -> tuple[object, ...]:
         """What these options add to a result's identity. Paths may be spelled differently on each machine."""
-        return astuple(replace(self, model=None, layout=None, lora_config=None, dtype=None))
+        return astuple(
+            replace(self, model=None, layout=None, lora_config=None, tokenizer=None, dtype=None, strict=False)
+        )
 
     def as_words(self) -> list[str]:
         """The command-line options that give these."""
@@ -85,6 +95,12 @@ class Options:
 
 def _several(value: str | Sequence[str] | None) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value or ())
+
+
+def _settings(value: str | Sequence[str] | Mapping[str, object] | None) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        return tuple(f"{key}={json.dumps(item)}" for key, item in value.items())
+    return _several(value)
 
 
 def _path(value: PathLike | None) -> str | None:
@@ -117,7 +133,12 @@ def parse_options(given: ReadOptions) -> Options:
         keep_fp32=_several(given.get("keep_fp32")),
         fill_missing=given.get("fill_missing", False),
         trust_remote_code=given.get("trust_remote_code", False),
+        tokenizer=_path(given.get("tokenizer")),
+        set_config=_settings(given.get("set_config")),
+        strict=given.get("strict", False),
     )
+    for setting in options.set_config:
+        parse_setting(setting)
     for rule in options.rename:
         parse_rename(rule)
     if options.fill_missing and not options.model:

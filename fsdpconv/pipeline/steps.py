@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fsdpconv.containers.unpickler import collector_paused
-from fsdpconv.pipeline import base, edits, finishing, flat, lora, naming, soundness, stored
+from fsdpconv.pipeline import base, edits, finishing, fitting, flat, lora, naming, soundness, stored, ties
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 
@@ -35,6 +35,8 @@ STEPS = (
     Step(lora.apply_lora, _MODELS),
     Step(edits.edit_stored, _ANYTHING),
     Step(naming.recognise_names, _MODELS),
+    Step(naming.drop_bookkeeping, _MODELS),
+    Step(fitting.fit_to_model, _MODELS),
     Step(naming.publish_names, _MODELS),
     Step(base.fill_missing, _MODELS),
     Step(edits.edit_published, _ANYTHING),
@@ -42,15 +44,15 @@ STEPS = (
     Step(soundness.require_readable, _ANYTHING),
     Step(soundness.refuse_fragments, _TRAINED),
     Step(soundness.compare_copies, _ANYTHING),
-    Step(soundness.hold_against_model, _MODELS),
+    Step(fitting.hold_against_model, _MODELS),
     Step(lora.confirm_lora, _TRAINED),
     # As they will be written.
-    Step(finishing.drop_tied_copies, _MODELS),
+    Step(ties.drop_tied_copies, _MODELS),
     Step(finishing.cast, _ANYTHING),
     Step(finishing.update_config, (Kind.MODEL, Kind.PEFT_STATE)),
 )
 
-KEEPING_TIES = (finishing.drop_tied_copies,)
+KEEPING_TIES = (ties.drop_tied_copies,)
 """What to skip for a state dict, in which a tied tensor has all its names."""
 
 

@@ -3,8 +3,10 @@
 import re
 from dataclasses import replace
 
-from fsdpconv.errors import UnsupportedError
+from fsdpconv.errors import AmbiguousError, UnsupportedError
 from fsdpconv.model import side_files
+from fsdpconv.model.config import parse_setting
+from fsdpconv.model.embedded import embedded_config
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Patterns, Weights
 from fsdpconv.readers.checkpoint import dotted
@@ -56,5 +58,15 @@ def require_whole_checkpoint(weights: Weights, job: Job) -> Weights:
 
 
 def find_config(weights: Weights, job: Job) -> Weights:
-    config = side_files.find_config(job.folders, job.notes)
+    """One beside the weights, or else one inside the checkpoint, or else the base model's."""
+    beside = [folder for folder in job.folders if folder.beside_checkpoint]
+    config = (
+        side_files.find_config(beside, job.notes)
+        or embedded_config(job.checkpoint, str(job.candidate))
+        or side_files.find_config([folder for folder in job.folders if folder not in beside], job.notes)
+    )
+    if config is None and job.options.set_config:
+        raise AmbiguousError("--set-config has no config.json to change. Name the base model with --model.")
+    for setting in job.options.set_config:
+        config = config and config.with_field(*parse_setting(setting))
     return replace(weights, config=config).decided_by(config and config.original)

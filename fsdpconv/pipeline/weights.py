@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fsdpconv.fit.fit import Fit
 from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.flat.units import Unit
 from fsdpconv.model.config import Config
 from fsdpconv.names.naming import PUBLISHED, Naming
 from fsdpconv.readers.subtrees import Selection
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.tensors.dtypes import F32
+from fsdpconv.tensors.lazy import Outline, Tensors
 from fsdpconv.transforms.lora.settings import Settings
 from fsdpconv.transforms.lora.split import PeftTensors
 
@@ -65,6 +67,12 @@ class Weights:
     layout: FlatLayout | None = None
     """What the units were cut by, in flat order."""
     lora: Lora | None = None
+    left_out: Tensors = field(default_factory=dict)
+    """What the user's patterns have removed, under the names that the tensors have now."""
+    fit: Fit | None = None
+    """None if the model is not known."""
+    verdict: str = ""
+    """One line on which class opens the result."""
     steps_done: int = 0
 
     def origins_of(self, name: str) -> tuple[str, ...]:
@@ -84,3 +92,24 @@ class Weights:
         if not names:
             return self
         return self.remade({name: tensor for name, tensor in self.tensors.items() if name not in names}, {})
+
+    def leaving_out(self, names: set[str]) -> Weights:
+        """Without tensors that the user does not want, which the model may miss."""
+        left_out = {name: tensor for name, tensor in self.tensors.items() if name in names}
+        return replace(self.without(names), left_out=self.left_out | left_out)
+
+    def names_for(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """For each of the model's names in memory, what the tensors that hold it are called now, or would be."""
+        published = self.fit.published(names) if self.fit else {}
+        if self.naming is PUBLISHED:
+            return published
+        outlines: Tensors = {name: Outline(F32, ()) for each in published.values() for name in each}
+        known = self.naming.to_published(self.tensors)
+        absent = self.naming.from_published(outlines)
+        current: dict[str, tuple[str, ...]] = {
+            source: (name,) for name in absent.tensors for source in absent.sources_of(name)
+        }
+        current |= {name: known.sources_of(name) for name in outlines.keys() & known.tensors.keys()}
+        return {
+            name: list(dict.fromkeys(own for one in each for own in current[one])) for name, each in published.items()
+        }

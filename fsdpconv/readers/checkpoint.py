@@ -60,3 +60,24 @@ def contained(name: object, where: object) -> str:
     if not isinstance(name, str) or not name.isprintable() or ":" in name or any(part in ("", "..") for part in parts):
         raise DamagedError(f"{where} names the file {str(name)[:200]!r}, which is outside its folder. It was not read.")
     return name
+
+
+def nested(leaves: dict[KeyPath, Any]) -> Any:
+    """The dicts and lists that the paths lead through."""
+    if () in leaves:
+        return leaves[()]
+    root: dict[Any, Any] = {}
+    for path, leaf in leaves.items():
+        node = root
+        for step in path[:-1]:
+            node = node.setdefault(step, {})
+        node[path[-1]] = leaf
+    return _with_lists(root)
+
+
+def _with_lists(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if node and all(isinstance(key, Position) for key in node):
+        return [_with_lists(node[key]) for key in sorted(node)]
+    return {int(key) if isinstance(key, Position) else key: _with_lists(item) for key, item in node.items()}

@@ -24,6 +24,13 @@ class Constant(LazyTensor):
         out[:] = self._data[first : first + len(out)]
 
 
+class Zeros(LazyTensor):
+    __slots__ = ()
+
+    def fill(self, start: int, out: memoryview) -> None:
+        out[:] = bytes(len(out))
+
+
 class Cast(LazyTensor):
     __slots__ = ("overflowed", "source")
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable
 
 from fsdpconv.errors import UsageError
 from fsdpconv.model import roles
+from fsdpconv.model.quantization import quantized
 from fsdpconv.notes import Notes
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
@@ -20,9 +21,6 @@ _SPELLINGS = {
 }
 # Routers add these small biases to scores near 1, so rounding them changes which experts run.
 _ROUTER_BIAS = re.compile(r"(e_score_correction_bias|expert_bias(_E)?)$")
-_QUANTIZATION_STATE = re.compile(
-    r"(.*)\.(weight\.(absmax|quant_map|nested_\w+|quant_state\.\w+)|weight_(global_)?scale(_inv|_2)?|input_scale|SCB|qweight)$"
-)
 
 
 def parse_dtype(spelling: object) -> DType:
@@ -30,22 +28,6 @@ def parse_dtype(spelling: object) -> DType:
     if name not in _SPELLINGS:
         raise UsageError(f"--dtype must be bf16, fp16 or fp32, not {str(spelling)!r}.")
     return _SPELLINGS[name]
-
-
-def quantized(tensors: Tensors) -> set[str]:
-    """Packed weights and their scales."""
-    companions = {name: match[1] for name in tensors if (match := _QUANTIZATION_STATE.match(name))}
-    modules = set(companions.values())
-    found = set(companions)
-    for name, tensor in tensors.items():
-        module, _, leaf = name.rpartition(".")
-        # bitsandbytes packs 4-bit values into a column of floats, so that FSDP can shard them.
-        is_column = tensor.shape[1:] == (1,) and tensor.numel > 1
-        if (module in modules and leaf != "bias") or (
-            is_column and name.endswith(("base_layer.weight", "_proj.weight"))
-        ):
-            found.add(name)
-    return found
 
 
 def cast(tensors: Tensors, dtype: DType, keep: Collection[str], notes: Notes) -> Tensors:

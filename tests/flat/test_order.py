@@ -184,3 +184,10 @@ def test_a_version_1_layout_still_opens():
     row = torch.arange(3.0)[None]
     expected = {"a": row, "b": row, "c": torch.tensor(3.0), "count": torch.tensor(7)}
     assert_same(fsdpconv.load_state_dict("flat.pt", layout="layout.json"), expected)
+
+
+def test_phi_from_before_its_projections_were_separate_is_refused():
+    save_flat(language_model("phi"))
+    edit_json("base/config.json", transformers_version="4.36.0")
+    with pytest.raises(fsdpconv.AmbiguousError, match="Phi"):
+        fsdpconv.convert("dcp", "out", model="base")

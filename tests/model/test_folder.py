@@ -115,15 +115,8 @@ def test_another_models_config_is_refused(changes, model):
 
 def test_a_vocabulary_is_not_patched_where_the_head_disagrees(model):
     save_dcp(model.state_dict() | {"model.embed_tokens.weight": torch.rand(40, 16)}, "resized")
-    with pytest.raises(fsdpconv.DamagedError, match="vocab_size"):
+    with pytest.raises(fsdpconv.DamagedError, match=r"embed_tokens.weight has the shape \[40, 16\]"):
         fsdpconv.convert("resized", "out", model="base")
-
-
-def test_absent_layers_and_foreign_prefixes_are_warned_of(model):
-    edit_json("base/config.json", num_hidden_layers=3)
-    save_dcp({"state_dict": {f"model.{name}": tensor for name, tensor in model.state_dict().items()}}, "lightning")
-    warnings = " ".join(fsdpconv.convert("lightning", "out", model="base").warnings)
-    assert "lack layer 2" in warnings and r"--rename '^model\.='" in warnings
 
 
 def test_an_equal_tied_head_is_dropped_only_from_the_folder():

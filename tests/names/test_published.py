@@ -32,15 +32,13 @@ def test_the_result_is_what_save_pretrained_publishes(family):
     assert not fsdpconv.check("out").findings and not fsdpconv.check("ckpt", model="out").findings
 
 
-def test_names_that_are_not_mapped_are_warned_of():
+def test_fused_experts_are_warned_of_only_without_a_model():
     model = language_model("olmoe", num_experts=3, num_experts_per_tok=2)
     save_config(model)
     save_dcp(model.state_dict())
-    for out, base in (("with", "base"), ("without", None)):
-        assert any("only transformers 5" in warning for warning in fsdpconv.convert("ckpt", out, model=base).warnings)
-    assert not any(
-        "transformers 5" in w for w in fsdpconv.convert("ckpt", "stored", model="base", names="stored").warnings
-    )
+    for out, base, is_warned in (("with", "base", False), ("without", None, True)):
+        warnings = fsdpconv.convert("ckpt", out, model=base).warnings
+        assert any("only transformers 5" in warning for warning in warnings) == is_warned
 
 
 def test_a_frozen_vision_tower_is_reported_and_can_be_filled_in():
@@ -50,10 +48,10 @@ def test_a_frozen_vision_tower_is_reported_and_can_be_filled_in():
         {name: t for name, t in model.state_dict().items() if "vision_tower" not in name}
         | {"value.weight": torch.ones(1, 2)}
     )
-    warnings = fsdpconv.convert("ckpt", "partial", model="republished").warnings
-    assert (
-        "vision_tower.vision_model" in warnings[0] and "--fill-missing" in warnings[0] and "value.weight" in warnings[1]
-    )
+    with pytest.raises(fsdpconv.UnsupportedError, match=r"vision_tower.vision_model.*value.weight.*--exclude"):
+        fsdpconv.convert("ckpt", "partial", model="republished")
+    warnings = fsdpconv.convert("ckpt", "partial", model="republished", exclude="value.*").warnings
+    assert "vision_tower.vision_model" in warnings[0] and "--fill-missing" in warnings[0]
     fsdpconv.convert("ckpt", "out", model="republished", fill_missing=True, exclude="value.*")
     assert_same(read_folder("out"), published)
 

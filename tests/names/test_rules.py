@@ -67,15 +67,15 @@ def test_tensors_are_joined_only_if_all_are_there(absent):
     table = Table([rule(["e.{n}.a", "e.{n}.b"], "fused", ops.Join(0), ops.Stack())])
     tensors = {name: lazy(WHOLE) for name in ("e.0.a", "e.0.b", "e.1.a", "e.1.b") if name not in absent}
     translation = table.translate(tensors)
-    assert translation.tensors == tensors and sorted(translation.unmatched) == sorted(tensors)
+    assert translation.tensors == tensors and sorted(translation.incomplete) == sorted(tensors)
 
 
 @pytest.mark.parametrize(
     "operation", [ops.Split(1, (2, 3)), ops.Permute(4, axis=1), ops.Transpose(0, 3), ops.Expect((4, -1, 5))]
 )
-def test_a_shape_that_does_not_suit_the_rule_is_refused(operation):
-    with pytest.raises(fsdpconv.DamagedError, match=r"whole has the shape \[4, 12, 6\]"):
-        Table([rule("whole", ["a", "b"], operation)]).translate({"whole": lazy(WHOLE)})
+def test_a_shape_that_does_not_suit_the_rule_is_reported(operation):
+    translation = Table([rule("whole", ["a", "b"], operation)]).translate({"whole": lazy(WHOLE)})
+    assert translation.misfits == list(translation.tensors) == ["whole"]
 
 
 def test_the_first_rule_takes_a_name_and_two_cannot_end_with_one():

@@ -15,6 +15,7 @@ from werkzeug.serving import make_server
 
 import fsdpconv
 from tests.support.common import CASES, assert_matches_case, assert_same, read_folder, save_dcp, snapshot
+import s3fs
 
 CREDENTIALS = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing", "region_name": "us-east-1"}
 
@@ -116,3 +117,16 @@ def test_an_object_that_is_replaced_mid_run_is_noticed(s3):
     with pytest.raises(fsdpconv.SourceError, match="changed"):
         fsdpconv.convert(s3.upload("old"), "out", progress=lambda *_: s3.upload("new"))
     assert not Path("out").exists()
+
+
+def test_an_answer_that_is_too_short_is_asked_for_again(s3, monkeypatch):
+    url, whole, cuts = s3.upload(CASES / "dcp-llama-uneven/ckpt"), s3fs.S3FileSystem._cat_file, [1, 0, 1, 0, 1]
+
+    async def cut_short(self, path, **window):
+        data = await whole(self, path, **window)
+        return data[: len(data) - cuts.pop()] if cuts else data
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_cat_file", cut_short)
+    fsdpconv.convert(url, "out")
+    assert not cuts
+    assert_matches_case("out", "dcp-llama-uneven")

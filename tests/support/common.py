@@ -137,3 +137,8 @@ def on_gloo(world, work):
         for process in processes:
             process.join()
     assert [process.exitcode for process in processes] == [0] * world
+
+
+def real_warnings(result):
+    """Most of the models made here have no tokenizer."""
+    return [warning for warning in result.warnings if not warning.startswith("No tokenizer was found")]

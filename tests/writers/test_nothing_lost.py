@@ -16,6 +16,7 @@ import torch
 import fsdpconv
 from fsdpconv.cli.main import run
 from tests.support.common import CASES, assert_matches_case, fork, snapshot
+import time
 
 CASE = "dcp-llama-uneven"
 NEW = ["to-safetensors", "ckpt", "out", "--model", "model", "--max-shard-size", "3kb", "--threads", "1"]
@@ -296,3 +297,38 @@ def test_verify_reads_the_result_back(models, cli, monkeypatch):
     monkeypatch.setattr(os, "pwrite", lambda file, data, offset: write(file, bytes(data[:-1]) + b"?", offset))
     assert "reads back differently" in cli(*NEW, "--verify", status=1).err
     assert not Path("out").exists()
+
+
+def test_a_rewrite_that_keeps_the_size_and_the_date_is_noticed(copy_case):
+    def rewrite(*_):
+        before = os.stat("ckpt/__1_0.distcp")
+        time.sleep(0.02)  # A file system's clock is coarse.
+        Path("ckpt/__1_0.distcp").write_bytes(Path("ckpt/__1_0.distcp").read_bytes())
+        os.utime("ckpt/__1_0.distcp", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    copy_case(CASE)
+    with pytest.raises(fsdpconv.SourceError, match="changed"):
+        fsdpconv.convert("ckpt", "out", threads=1, progress=rewrite)
+
+
+def test_the_new_config_never_makes_old_pickles_load(models):
+    for moment in range(1, 200):
+        reset(old=False)
+        os.mkdir("out")
+        shutil.copy("old/config.json", "out")
+        torch.save({}, "out/pytorch_model.bin")
+        if signalled_at(moment, signal.SIGKILL, [*NEW, "--overwrite"]) == 0:
+            break
+        found = visible()
+        assert found.get("config.json") != models["new"]["config.json"] or "model.safetensors.index.json" in found
+    assert 20 < moment < 199
+
+
+def test_nothing_is_written_through_a_linked_subfolder(models, cli):
+    for folder in ("model/additional_chat_templates", "elsewhere", "out"):
+        os.mkdir(folder)
+    Path("model/additional_chat_templates/tools.jinja").write_text("new")
+    Path("elsewhere/tools.jinja").write_text("old")
+    os.symlink("../elsewhere", "out/additional_chat_templates")
+    assert "behind a link" in cli(*NEW, "--overwrite", status=1).err
+    assert Path("elsewhere/tools.jinja").read_text() == "old"

@@ -6,12 +6,13 @@ from functools import partial
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
+from fsdpconv.model.quantization import quantized
 from fsdpconv.notes import Notes
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import F32, DType
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import plural
-from fsdpconv.transforms import base_weights, casting, ties
+from fsdpconv.transforms import base_weights, ties
 from fsdpconv.transforms.lora.merged import MergedBias, MergedWeight
 from fsdpconv.transforms.lora.settings import Settings
 from fsdpconv.transforms.lora.split import PeftTensors, Target
@@ -49,7 +50,7 @@ def refuse_unmergeable(settings: Settings, *, holds_base: bool) -> None:
 def merge(peft: PeftTensors, settings: Settings, config: Config | None, base: Tensors) -> Tensors:
     """`base` is the base model's weights under the adapter's names, if the checkpoint does not hold them."""
     tensors = (peft.base if peft.holds_base else _overlaid(base, peft, config)) | peft.saved
-    packed = casting.quantized(tensors)
+    packed = quantized(tensors)
     for target in peft.targets.values():
         name = f"{target.name}.weight"
         weight = tensors.get(name)

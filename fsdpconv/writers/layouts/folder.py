@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
+from fsdpconv.companions.collection import is_companion
 from fsdpconv.errors import AmbiguousError, OutputError
-from fsdpconv.model.side_files import CONFIG, is_side_file
+from fsdpconv.model.side_files import CONFIG
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.storage.base import Place
@@ -27,9 +28,9 @@ def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place, exi
         return _into_own_folder(files, weights, job, out, existing)
     if job.base and job.base.folder.identity() == out.identity():
         raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
-    side_files = layout.side_files(weights, job)
-    files += [PlannedFile(name, [file.data], origin=file.origin) for name, file in side_files.items()]
-    leftovers = [name for name in existing if is_side_file(name) and name not in side_files]
+    companions = layout.companions(weights, job)
+    files += [PlannedFile(name, [file.contents], origin=file.origin) for name, file in companions.items()]
+    leftovers = [name for name in existing if is_companion(name) and name not in companions]
     if leftovers and weights.kind is not Kind.TRAINING_STATE:
         job.notes.warn(f"{out} keeps {some(leftovers)} from before, which may not fit these weights.")
     # Beside old .bin files, the new config alone would make a folder that loads.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fsdpconv.model.side_files import SideFile
+from fsdpconv.companions.file import Companions
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.writers.plan import PlannedFile
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
     applies: Callable[[Weights], bool]
     weight_files: Callable[[Weights, Job, int], list[PlannedFile]]
     """The weights, and what describes them, in shards of at most the given size where the library allows."""
-    side_files: Callable[[Weights, Job], dict[str, SideFile]]
+    companions: Callable[[Weights, Job], Companions]
     """What else the library needs in order to run them."""
 
 

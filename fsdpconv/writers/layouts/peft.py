@@ -1,8 +1,8 @@
 """The folder that PeftModel.from_pretrained opens."""
 
 from fsdpconv import jsonfile
-from fsdpconv.model import side_files
-from fsdpconv.notes import Notes
+from fsdpconv.companions.collection import collect
+from fsdpconv.companions.file import Companions
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.transforms.lora.adapter import adapter_config
@@ -19,9 +19,9 @@ def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[Plann
     return [one_file(ADAPTER, weights.tensors), PlannedFile(ADAPTER_CONFIG, [jsonfile.render(settings)])]
 
 
-def _side_files(weights: Weights, job: Job) -> dict[str, side_files.SideFile]:
+def _companions(weights: Weights, job: Job) -> Companions:
     """An adapter is loaded on top of a base model, which brings the config, and can bring the tokenizer."""
-    return side_files.collect(job.folders, None, Notes(quiet=True))
+    return collect(job.folders, None, job.notes, job.tokenizer)
 
 
-PEFT = Layout(lambda weights: weights.kind is Kind.ADAPTER, _weight_files, _side_files)
+PEFT = Layout(lambda weights: weights.kind is Kind.ADAPTER, _weight_files, _companions)

@@ -7,7 +7,7 @@ from typing import Any
 from fsdpconv.containers.unpickler import kind_of
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.weights import Kind, Weights
-from fsdpconv.readers.checkpoint import KeyPath, Position, dotted
+from fsdpconv.readers.checkpoint import KeyPath, dotted, nested
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.dtypes import BY_TORCH, DType
 from fsdpconv.tensors.lazy import LazyTensor
@@ -85,23 +85,7 @@ def _nested(weights: Weights, notes: Notes) -> Any:
         leaves[path] = _loadable(value.load(), dotted(path), foreign)
     if foreign:
         notes.warn(f"Wrote None for objects that weights_only=True cannot load: {some(foreign)}.")
-    if () in leaves:
-        return leaves[()]
-    root: dict[Any, Any] = {}
-    for path, leaf in leaves.items():
-        node = root
-        for step in path[:-1]:
-            node = node.setdefault(step, {})
-        node[path[-1]] = leaf
-    return _with_lists(root)
-
-
-def _with_lists(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return node
-    if node and all(isinstance(key, Position) for key in node):
-        return [_with_lists(node[key]) for key in sorted(node)]
-    return {int(key) if isinstance(key, Position) else key: _with_lists(item) for key, item in node.items()}
+    return nested(leaves)
 
 
 def _loadable(value: Any, name: str, foreign: list[str]) -> Any:

@@ -1,6 +1,13 @@
 """The folder that transformers' from_pretrained opens."""
 
+from fsdpconv import jsonfile
+from fsdpconv.companions.collection import collect
+from fsdpconv.companions.file import Companions
+from fsdpconv.companions.tokenizer import token_count, tokenizer_home
 from fsdpconv.model import side_files
+from fsdpconv.model.base_hints import named_base
+from fsdpconv.model.config import Config
+from fsdpconv.notes import Notes
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.writers.layouts.layout import Layout
@@ -12,10 +19,51 @@ def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[Plann
     return shards_and_index("model", weights.tensors, max_shard_size)
 
 
-def _side_files(weights: Weights, job: Job) -> dict[str, side_files.SideFile]:
+def _companions(weights: Weights, job: Job) -> Companions:
     if weights.kind is Kind.TRAINING_STATE:
         return {}
-    return side_files.collect(job.folders, weights.config, job.notes)
+    files = collect(job.folders, weights.config, job.notes, job.tokenizer)
+    if weights.config is None:
+        name = named_base(job.folders)
+        advice = (
+            f"A file beside the checkpoint names its base: pass --model {name}."
+            if name
+            else "Name the base model with --model."
+        )
+        job.notes.warn(f"No config.json was found, so from_pretrained cannot open the result. {advice}")
+    home = tokenizer_home([job.tokenizer] if job.tokenizer else job.folders)
+    if home is None and _reads_tokens(weights):
+        job.notes.warn(
+            "No tokenizer was found. Name a folder or Hub id that has one with --tokenizer, or with --model."
+        )
+    if home and weights.config and not home.beside_checkpoint:
+        _warn_of_another_vocabulary(weights.config, home, job)
+    return files
 
 
-TRANSFORMERS = Layout(lambda weights: True, _weight_files, _side_files)
+def _reads_tokens(weights: Weights) -> bool:
+    """A model of images or sound has no vocabulary."""
+    if weights.config is None or (weights.fit and weights.fit.architecture.embedding):
+        return True
+    return weights.fit is None or "vocab_size" in jsonfile.inline(weights.config.fields)
+
+
+def _warn_of_another_vocabulary(config: Config, home: side_files.Folder, job: Job) -> None:
+    """For a tokenizer that the run did not save. Many embeddings are padded, so a smaller one alone shows nothing."""
+    now = config.number("vocab_size")
+    if not now:
+        return
+    if home is job.tokenizer:
+        if (count := token_count(home) or 0) > now:
+            job.notes.warn(f"--tokenizer {home.label} has {count:,} tokens, but the model has only {now:,}.")
+        return
+    base_config = side_files.find_config([home], Notes(quiet=True))
+    before = base_config and base_config.number("vocab_size")
+    if before and now > before and (token_count(home) or 0) <= before:
+        job.notes.warn(
+            f"The vocabulary grew from {before:,} to {now:,}, but the only tokenizer is that of {home.label}. It lacks "
+            "any tokens and chat template that were added for training. Name the trained one with --tokenizer."
+        )
+
+
+TRANSFORMERS = Layout(lambda weights: True, _weight_files, _companions)

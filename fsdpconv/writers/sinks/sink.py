@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from fsdpconv.notes import Notes
-from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import plural
 from fsdpconv.writers.plan import Plan, PlannedFile
 
@@ -43,15 +42,19 @@ class Sink(Protocol):
 def deliver(
     plan: Plan,
     sink: Sink,
-    source: OpenFiles,
     notes: Notes,
+    vouch: Callable[[], None],
     check_source: Callable[[Sequence[PlannedFile]], None] | None = None,
 ) -> Outcome:
-    """`check_source` may refuse the tensors of any files, whether they are to be written or are there already."""
+    """Two callers' checks can stop it. `vouch` is asked once a share is written, before that counts as done.
+
+    `check_source` is shown every file, whether it is to be written or is there already.
+    """
     with sink.opened() as has_work:
         if not has_work:
             if check_source:
                 check_source(plan.files)
+            vouch()
             notes.tell(f"{sink.label} already holds exactly this result.")
             return Outcome(complete=True)
         for share in sink.shares():
@@ -63,5 +66,5 @@ def deliver(
             sink.expect(todo)
             for file in todo:
                 sink.write(file)
-            source.require_unchanged()
+            vouch()
         return sink.commit()

@@ -1,0 +1,38 @@
+"""Everything that from_pretrained needs besides the weights."""
+
+from fsdpconv import jsonfile
+from fsdpconv.companions import processor, tokenizer
+from fsdpconv.companions.code import remote_code
+from fsdpconv.companions.file import Companion, Companions, copy_of
+from fsdpconv.errors import SourceError
+from fsdpconv.model.config import Config
+from fsdpconv.model.side_files import CONFIG, Folder, home_of
+from fsdpconv.notes import Notes
+
+
+def is_companion(name: str) -> bool:
+    return name == CONFIG or name in processor.SETTINGS or tokenizer.is_tokenizer_file(name)
+
+
+def config_file(config: Config, folders: list[Folder]) -> Companion:
+    """Byte for byte as it was, unless it has been patched."""
+    home = None if config.changes or config.is_embedded else home_of(config, folders)
+    return copy_of(CONFIG, home) if home else Companion(jsonfile.render(config.fields), config.origin)
+
+
+def collect(
+    folders: list[Folder], config: Config | None, notes: Notes, chosen_tokenizer: Folder | None = None
+) -> Companions:
+    """`folders` are nearest to the weights first, and the nearest that has a file provides it."""
+    if chosen_tokenizer and tokenizer.tokenizer_home([chosen_tokenizer]) is None:
+        raise SourceError(f"--tokenizer {chosen_tokenizer.label} holds no tokenizer.")
+    everywhere = [chosen_tokenizer, *folders] if chosen_tokenizer else folders
+    files = tokenizer.tokenizer_files(everywhere, notes) | processor.processor_files(folders)
+    if config:
+        files[CONFIG] = config_file(config, folders)
+    settings = [
+        jsonfile.parse_object(file.contents, f"{name} in {file.origin}")
+        for name, file in files.items()
+        if name.endswith("config.json") and "/" not in name and isinstance(file.contents, bytes)
+    ]
+    return dict(sorted((files | remote_code(settings, everywhere, notes)).items()))

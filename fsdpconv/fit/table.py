@@ -1,0 +1,43 @@
+"""The table that scripts/model_table writes: what transformers builds for each class, as formulas over its config.
+
+After a header, each line is `[model type, entry]`, so that only one need be parsed. An entry has `sections` (see
+fields.py), `classes`, and the `facts` that those share. A class lists its facts by number. In a fact, `@` stands for
+the class's `base` prefix, and `{i}`, `{j}`... for the numbers of layers and the like. The facts are:
+
+    ["tensor", name, sizes, traits]     sizes are numbers, formulas or null; traits are Parameter's other fields
+    ["count", name, formula]            how many `layers.{i}` there are
+    ["when", name, formula]             when a module or tensor exists; null if no formula was found
+    ["rule" | "variant", before, after, operations]
+    ["tie", alias, kept, formula]
+    ["submodel", prefix, published prefix, section, role]    a sub-model; if `role`, the section's model_type chooses it
+"""
+
+from __future__ import annotations
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+PATH = Path(__file__).with_name("architectures.jsonl")
+
+Entry = dict[str, Any]
+
+
+@cache
+def header() -> dict[str, Any]:
+    with PATH.open("rb") as lines:
+        fields: dict[str, Any] = json.loads(lines.readline())
+    return fields
+
+
+@cache
+def entry(model_type: str) -> Entry | None:
+    start = json.dumps([model_type]).encode().removesuffix(b"]") + b","
+    with PATH.open("rb", buffering=1 << 18) as lines:
+        for line in lines:
+            if line.startswith(start):
+                found: Entry = json.loads(line)[1]
+                return found
+    return None

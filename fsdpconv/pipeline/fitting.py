@@ -1,0 +1,180 @@
+"""The steps that hold the tensors against the model that the config names."""
+
+import re
+from dataclasses import replace
+
+from fsdpconv.errors import AmbiguousError, Error
+from fsdpconv.fit import unknown, verdict
+from fsdpconv.fit.authorities import InstalledTransformers
+from fsdpconv.fit.fit import Circumstances, Fit
+from fsdpconv.fit.knowledge import find_fit
+from fsdpconv.fit.search import Search
+from fsdpconv.model.config import Config
+from fsdpconv.model.quantization import has_packed_weights, quantized_modules
+from fsdpconv.names.naming import PUBLISHED
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.naming import as_published
+from fsdpconv.pipeline.weights import Weights
+from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.text import some
+
+_FUSED_EXPERTS = re.compile(r"\.experts\.gate_up_proj$")
+
+
+def fit_to_model(weights: Weights, job: Job) -> Weights:
+    """Find the class and the prefix, and so the way to the published names. Nothing is refused for a misfit yet."""
+    if weights.naming.obstacle or weights.naming.caveat:
+        return weights
+    search = _search(weights, job, as_published(weights), weights.naming.to_published(weights.left_out).tensors)
+    if search is None:
+        return weights
+    installed = InstalledTransformers(job.home_of(search.config), trust_remote_code=job.options.trust_remote_code)
+    try:
+        fit = find_fit(search, installed, str(job.options.model))
+    except AmbiguousError:
+        if job.options.names == "stored":
+            return weights
+        raise
+    if fit is None:
+        return weights
+    naming = fit.naming()
+    if fit.spelling.prefix.added and not fit.spelling.prefix.removed and search.circumstances.keeps_bare_names:
+        naming = naming.followed_by([rule.inverse() for rule in fit.spelling.prefix.rules])
+    naming = weights.naming.then(naming)
+    return replace(weights, fit=fit, naming=naming, stored_naming=naming)
+
+
+def hold_against_model(weights: Weights, job: Job) -> Weights:
+    """Refuse what would not load with its trained values, and make the config that of the class that it does in."""
+    is_meant = _is_misfit_meant(weights, job)
+    weights = with_final_fit(weights, job)
+    fit, notes = weights.fit, job.notes
+    if fit is None:
+        return _unchecked(weights, job)
+    if is_quantized(weights):
+        line = f"{verdict.NOT_CHECKED}: the weights are quantized."
+    else:
+        refusal = verdict.refusal(fit, shapes_inferred=job.checkpoint.shapes_inferred)
+        if refusal and not is_meant:
+            raise refusal
+        warnings = [str(refusal)] if refusal else verdict.warnings(fit)
+        for warning in warnings:
+            notes.warn(warning)
+        line = verdict.summary(fit)
+    if job.options.names == "stored" and (weights.naming.foreign or fit.spelling.prefix.removed):
+        notes.warn(f"Under these names {fit.architecture.name} would load random weights. Leave out --names stored.")
+        line = f"{fit.architecture.name} does not open this under the stored names."
+    else:
+        _tell_decisions(fit, weights, job)
+    return replace(weights, config=weights.config and _config_for(fit), verdict=line)
+
+
+def _is_misfit_meant(weights: Weights, job: Job) -> bool:
+    """Renaming a chosen few tensors, or names that have been published, leads away from the model on purpose."""
+    options, fit = job.options, weights.fit
+    if options.names == "stored":
+        return True
+    if fit is None or fit.comparison.conflicts:
+        return False
+    return bool(options.rename) and (bool(options.include) or not fit.comparison.is_another_model)
+
+
+def with_final_fit(weights: Weights, job: Job) -> Weights:
+    """Tensors may have been filled in, left out or renamed since the class was found."""
+    fit, options = weights.fit, job.options
+    if fit is None or not (options.fill_missing or options.selects or options.rename):
+        return weights
+    search = _search(weights, job, as_published(weights), weights.naming.to_published(weights.left_out).tensors)
+    if search is None:
+        return weights
+    search = replace(search, circumstances=replace(search.circumstances, saved_by_transformers=True))
+    final = search.as_named(fit.authority, fit.architecture.name)
+    if final is None:
+        return weights
+    spelling = replace(final.spelling, prefix=fit.spelling.prefix)
+    return replace(weights, fit=replace(final, spelling=spelling, rivals=fit.rivals))
+
+
+def is_quantized(weights: Weights) -> bool:
+    is_stated = weights.config is not None and "quantization_config" in weights.config.fields
+    return has_packed_weights(weights.tensors) if is_stated else bool(quantized_modules(weights.tensors))
+
+
+def _search(weights: Weights, job: Job, tensors: Tensors, left_out: Tensors) -> Search | None:
+    options, base = job.options, _base_tensors(job)
+    if weights.config is None and not base:
+        return None
+    config = weights.config or Config({}, {}, str(options.model), beside_checkpoint=False)
+    circumstances = Circumstances(
+        saved_by_transformers=job.checkpoint.published or weights.naming.foreign,
+        keeps_bare_names=bool(options.rename) or (config.beside_checkpoint and not job.candidate.sharded),
+        expects_gaps=options.selects or options.fill_missing,
+        is_quantized=is_quantized(weights),
+        left_out=left_out,
+        place=str(job.candidate),
+    )
+    return Search(tensors, config, circumstances, base)
+
+
+def _base_tensors(job: Job) -> Tensors:
+    try:
+        return job.base.tensors if job.base else {}
+    except Error as error:
+        job.notes.warn(f"The weights of --model could not be used to check the names: {error}")
+        return {}
+
+
+def _unchecked(weights: Weights, job: Job) -> Weights:
+    config, notes = weights.config, job.notes
+    if job.checkpoint.shapes_inferred:
+        notes.warn(
+            "These files store no global shapes, so without a known model (--model) a lost last rank goes unseen."
+        )
+    if weights.naming is PUBLISHED and any(map(_FUSED_EXPERTS.search, weights.tensors)):
+        notes.warn(
+            "The experts are fused, and without a known model (--model) they stay so. If they are published apart, "
+            "only transformers 5 loads the result."
+        )
+    if config is None:
+        return replace(weights, verdict=f"{verdict.NOT_CHECKED}: there is no config.json.")
+    if config.has_own_code:
+        reason = f"{config.class_name} is defined by code beside its config, which --trust-remote-code would run"
+    else:
+        reason = f"neither the built-in table nor an installed transformers knows {config.class_name or 'its class'}"
+    if job.options.names == "hub":
+        config = unknown.with_vocabulary_of(weights.tensors, config)
+    return replace(weights, config=config, verdict=f"{verdict.NOT_CHECKED}: {reason}.")
+
+
+def _tell_decisions(fit: Fit, weights: Weights, job: Job) -> None:
+    prefix, name, notes = fit.spelling.prefix, fit.architecture.name, job.notes
+    if prefix.removed:
+        added = f", and put '{prefix.added}.' in its place" if prefix.added else ""
+        notes.tell(f"Removed the prefix '{prefix.removed}.'{added}, since the rest then fits {name}.")
+    elif prefix.added and any(key.startswith(f"{prefix.added}.") for key in weights.tensors):
+        notes.tell(f"Added the prefix '{prefix.added}.', under which {name} keeps its bare model.")
+    if weights.config and weights.config.class_name not in ("", name):
+        notes.tell(f"The tensors are those of {name}, and not of {weights.config.class_name} as the config says.")
+    if fit.rivals:
+        notes.tell(
+            f"The tensors fit {some(fit.rivals, 3)} just as well as {name}, which was taken as the likeliest. "
+            f"""To choose, use --set-config 'architectures=["{fit.rivals[0]}"]'."""
+        )
+    if weights.config and fit.config.label_count != weights.config.label_count:
+        notes.tell("No tensor holds the names of the labels. --set-config can put them into id2label and label2id.")
+    if job.options.names == "hub" and fit.architecture.unpublishable:
+        notes.warn(
+            f"save_pretrained reshapes {some(fit.architecture.unpublishable, 2)} of {name} in a way that is not "
+            "supported. They stay as they are in memory, so only transformers 5 may load the result."
+        )
+    old, new = weights.config and weights.config.number("vocab_size"), fit.config.number("vocab_size")
+    if old and new and new < old:
+        notes.warn(f"The vocabulary shrank from {old:,} to {new:,}. Check that the tokenizer fits it.")
+
+
+def _config_for(fit: Fit) -> Config:
+    config, name = fit.config, fit.architecture.name
+    is_named = config.class_name == name or (not config.class_name and config.beside_checkpoint)
+    if is_named or fit.comparison.is_another_model or not name.isidentifier():
+        return config
+    return config.with_field(("architectures",), [name])

@@ -1,0 +1,1 @@
+"""Generates fsdpconv/fit/architectures.jsonl. See __main__.py."""

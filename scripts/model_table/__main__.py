@@ -1,0 +1,47 @@
+"""Regenerate fsdpconv/fit/architectures.jsonl from the installed transformers.
+
+    python -m scripts.model_table [MODEL_TYPE ...]
+
+With model types, only their lines are replaced. Every class is built on the meta device, some dozens of times, so all
+of them take about an hour of processor time. Nothing is downloaded.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import warnings
+
+os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO", OMP_NUM_THREADS="1")
+
+import transformers
+
+from fsdpconv.fit import table
+from scripts.model_table.entries import entry_for
+from scripts.model_table.tokenizers import tokenizer_files
+
+
+def line_for(model_type):
+    entry, skipped = entry_for(model_type)
+    for name, reason in skipped.items():
+        print(f"Left out {name} ({reason})", flush=True)
+    return model_type, json.dumps([model_type, entry], separators=(",", ":")) if entry else None
+
+
+def main(wanted):
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    lines = {json.loads(line)[0]: line for line in table.PATH.read_text().splitlines()[1:]} if wanted else {}
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=20) as pool:
+        lines |= pool.imap_unordered(line_for, wanted or transformers.CONFIG_MAPPING.keys())
+    header = {
+        "version": table.FORMAT_VERSION,
+        "transformers": transformers.__version__,
+        "tokenizer_files": tokenizer_files(),
+    }
+    rows = [json.dumps(header), *(line for _, line in sorted(lines.items()) if line)]
+    table.PATH.write_text("".join(f"{row}\n" for row in rows))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

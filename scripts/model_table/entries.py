@@ -1,0 +1,235 @@
+"""One model type's entry of the table. Its format is described in fsdpconv/fit/table.py."""
+
+import ast
+import dataclasses
+import json
+import re
+from contextlib import suppress
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from fsdpconv.fit import observation
+from fsdpconv.fit.expansion import describe
+from fsdpconv.fit.folding import fold_rules
+from fsdpconv.model.classes import classes_of
+from fsdpconv.model.meta import config_of
+from scripts.model_table import samples, tracing
+from scripts.model_table.inference import Inference, tidy
+from scripts.model_table.seeds import NEEDED, SEEDS
+
+_ROLES = ("", "FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_BACKBONE_")
+
+
+def entry_for(model_type):
+    """None if no class can be built. Also gives why each class that is left out is."""
+    entry = {"sections": {}, "roles": {}, "classes": {}, "facts": []}
+    skipped, harmless = {}, {}
+    for name in classes_of(model_type):
+        try:
+            _add_class(entry, model_type, getattr(transformers, name), harmless)
+        except Exception as error:  # Many default configs are incomplete, or need other packages.
+            entry["classes"].pop(name, None)
+            skipped[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
+    for role in _ROLES:
+        if (name := _class_in_role(model_type, role)) in entry["classes"]:
+            entry["roles"][f"MODEL_{role}"] = name
+    _keep_fields_in_use(entry)
+    return (entry if entry["classes"] else None), skipped
+
+
+def _class_in_role(model_type, role):
+    name = getattr(modeling_auto, f"MODEL_{role}MAPPING_NAMES").get(model_type)
+    return name if isinstance(name, str | None) else name[0]
+
+
+def _first_sample(kind, model_type):
+    usual = json.loads(kind.config_class(**SEEDS.get(model_type, {})).to_json_string(use_diff=False))
+    completed = json.loads(json.dumps(usual), object_hook=_completed)
+    attempts = [samples.with_few_layers(usual), samples.with_few_layers(completed), usual]
+    for fields in attempts:
+        with suppress(Exception):
+            return fields, *samples.build(kind, fields)
+    return completed, *samples.build(kind, completed)
+
+
+def _completed(section):
+    return section | {key: value for key, value in NEEDED.items() if section.get(key, 0) is None}
+
+
+def _add_class(entry, model_type, kind, harmless):
+    fields, first, model = _first_sample(kind, model_type)
+    for path, section in tracing.sections_of(config_of(kind, fields)):
+        entry["sections"].setdefault(path, _section(section))
+    # A field that is harmless in the bare model may matter to a head, so the changes go by what was read.
+    seen = harmless.setdefault(repr(sorted(first.trace.read)), set())
+    varied = [first, *samples.vary(kind, fields, first, model.config, seen)]
+    inference = Inference(varied, entry["sections"])
+    facts = [*inference.facts(), *_ties(inference), *_conversions(kind, model, varied)]
+    observed = observation.observe(samples.build(kind, fields)[1], "")
+    about = {
+        "base": observed.base_prefix,
+        "embedding": observed.embedding,
+        "head": observed.head,
+        "ignored": observed.ignored,
+        "unpublishable": observed.unpublishable,
+    }
+    about = {key: value for key, value in about.items() if value} | ({} if observed.can_untie else {"can_untie": False})
+    entry["classes"][kind.__name__] = about | {"facts": _pooled(entry["facts"], facts, observed.base_prefix)}
+    _prove(entry, kind.__name__, varied)
+
+
+def _prove(entry, name, varied):
+    """The facts must give back the first sample, and admit the others."""
+    for sample in varied:
+        described = describe(entry, name, sample.stated, lambda model_type: None)
+        if described is None:
+            if sample is varied[0]:
+                raise ValueError("its facts do not settle its own config")
+            continue
+        for key, parameter in sample.parameters.items():
+            if key not in described.parameters or not described.parameters[key].admits(parameter.sizes):
+                raise ValueError(f"its facts do not admit {key} after {sample.change}")
+
+
+def _ties(inference):
+    pairs = dict.fromkeys(pair for sample in inference.samples for pair in sample.ties.items())
+    for alias, kept in pairs:
+        cases = [
+            (number, {}, sample.ties.get(alias) == kept)
+            for number, sample in enumerate(inference.samples)
+            if alias in sample.parameters
+        ]
+        condition = inference.condition(cases)
+        if condition is not None:
+            yield ["tie", alias, kept, condition]
+
+
+def _conversions(kind, model, varied):
+    """From the first sample, and from each that has names of its own."""
+    first = samples.conversions_of(model)
+    rules, variants = ({rule.before: rule for rule in found} for found in (first.rules, first.variants))
+    seen = {_masked(name) for name in varied[0].parameters}
+    for sample in varied[1:]:
+        names = {_masked(name) for name in sample.parameters}
+        if names - seen:
+            seen |= names
+            further = samples.conversions_of(samples.build(kind, sample.stated)[1])
+            rules = {rule.before: rule for rule in further.rules} | rules
+    sizes = {name: size for sample in reversed(varied) for name, size in sample.sizes.items()}
+    for label, found in (("rule", rules), ("variant", variants)):
+        for rule in fold_rules(_with_formulas(rule, sizes) for rule in found.values()):
+            yield [label, list(rule.before), list(rule.after), list(rule.ops)]
+    for prefix, published in first.scopes.items():
+        inner = model.get_submodule(prefix)
+        section = tracing.section_of(inner.config)
+        roles = [role for role in _ROLES if _class_in_role(inner.config.model_type, role) == type(inner).__name__]
+        is_chosen = section and roles and kind.config_class.sub_configs.get(section) is transformers.AutoConfig
+        is_outermost = not any(
+            prefix.startswith(f"{other}.") and tracing.section_of(model.get_submodule(other).config)
+            for other in first.scopes
+        )
+        if (is_chosen and is_outermost) or prefix != published:
+            yield [
+                "submodel",
+                prefix,
+                published,
+                section or "",
+                f"MODEL_{roles[0]}" if is_chosen and is_outermost else None,
+            ]
+
+
+def _masked(name):
+    return re.sub(r"[0-9]+", "#", name, count=1)
+
+
+def _with_formulas(rule, sizes):
+    """The rule with its operations as JSON. A join is in the ratio of its tensors' sizes, whatever those are."""
+    operations = []
+    for op in rule.ops:
+        arguments = [_argument(argument) for argument in op]
+        if type(op).__name__ == "Join" and len(op.shares) == len(rule.before):
+            formulas = [tidy(sizes[name][op.axis]) for name in rule.before]
+            arguments[1] = formulas if len(set(formulas)) > 1 else [1] * len(formulas)
+        operations.append([type(op).__name__, *arguments])
+    return rule._replace(ops=tuple(operations))
+
+
+def _argument(argument):
+    if isinstance(argument, tuple):
+        return [_argument(item) for item in argument]
+    return tidy(argument.formula) if hasattr(argument, "formula") else argument
+
+
+def _pooled(pool, facts, base):
+    """Add the facts that the pool lacks, and give all their places as ranges."""
+
+    def marked(kind, name):
+        if isinstance(name, list):
+            return [marked(kind, each) for each in name]
+        if not base:
+            return name if kind == "submodel" else f"@{name}"
+        return f"@{name.removeprefix(f'{base}.')}" if name.startswith(f"{base}.") else name
+
+    places = {json.dumps(fact): place for place, fact in enumerate(pool)}
+    ranges = []
+    for kind, *fact in facts:
+        names = 2 if kind in ("rule", "variant", "tie", "submodel") else 1
+        fact = [kind, *(marked(kind, name) for name in fact[:names]), *fact[names:]]
+        place = places.setdefault(json.dumps(fact), len(pool))
+        if place == len(pool):
+            pool.append(fact)
+        if ranges and ranges[-1][1] == place:
+            ranges[-1][1] += 1
+        else:
+            ranges.append([place, place + 1])
+    return ranges
+
+
+def _section(config):
+    """What a config class makes of the fields that config.json leaves out."""
+    kind = type(config)
+    usual = config
+    with suppress(Exception):
+        usual = kind()
+    declared = {each.name: each.default for each in dataclasses.fields(kind)}
+    derived = {}
+    with suppress(Exception):
+        given = {name: tracing.traced(value, name) for name, value in declared.items() if type(value) is int}
+        for name, value in vars(kind(**given)).items():
+            if hasattr(value, "formula") and kind.attribute_map.get(value.formula, value.formula) != name:
+                derived[name] = tidy(value.formula)
+    defaults = {name: value for name, value in usual.to_dict().items() if not isinstance(value, dict)}
+    defaults = {"num_labels": usual.num_labels} | {name: value for name, value in defaults.items() if value is not None}
+    # A list of layers' kinds is usually worked out from other fields, in ways that cannot be traced.
+    unsettled = [
+        name
+        for name, value in defaults.items()
+        if isinstance(value, list)
+        and value
+        and declared.get(name) is None
+        and not all(type(item) is int for item in value)
+    ]
+    return {
+        "type": config.model_type,
+        "defaults": {name: value for name, value in defaults.items() if name not in (*derived, *unsettled)},
+        "derived": derived,
+        "aliases": dict(kind.attribute_map),
+        "unsettled": unsettled,
+    }
+
+
+def _keep_fields_in_use(entry):
+    """A model that holds this one may ask for its usual sizes too."""
+    text = json.dumps(entry["facts"]) + " hidden_size vocab_size num_attention_heads tie_word_embeddings"
+    for section in entry["sections"].values():
+        words = set(re.findall(r"\w+", text))
+        words |= {section["aliases"][word] for word in words & section["aliases"].keys()}
+        for formula in section["derived"].values():
+            words |= {node.id for node in ast.walk(ast.parse(formula)) if isinstance(node, ast.Name)}
+        section["aliases"] = {alias: meant for alias, meant in section["aliases"].items() if meant in words}
+        for key in ("defaults", "derived"):
+            section[key] = {name: value for name, value in section[key].items() if name in words}
+        section["unsettled"] = [name for name in section["unsettled"] if name in words]
+        for key in [key for key, value in section.items() if not value and key != "type"]:
+            del section[key]

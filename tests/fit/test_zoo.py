@@ -1,0 +1,78 @@
+"""Classes of every kind, against their own save_pretrained and from_pretrained.
+
+A seeded sample is tried. FSDPCONV_ZOO=all tries every class, and FSDPCONV_ZOO=7 the sample of another seed.
+"""
+
+import os
+import random
+import re
+
+import pytest
+import torch
+from transformers.models.auto import modeling_auto
+
+import fsdpconv
+from tests.support import zoo
+from tests.support.common import assert_same, read_folder, read_json, real_warnings, save_dcp
+
+_SEED = os.environ.get("FSDPCONV_ZOO", "1")
+_SIZES = {"unequal": zoo.UNEQUAL, "square": zoo.SQUARE, "half": zoo.HALF}
+# One for each way in which save_pretrained changes tensors. These must not be skipped.
+_ALWAYS = [
+    "Glm4MoeForCausalLM",
+    "Qwen3NextForCausalLM",
+    "Mistral3ForConditionalGeneration",
+    "Qwen3VLMoeForConditionalGeneration",
+    "GraniteMoeForCausalLM",
+    "NomicBertForMaskedLM",
+    "ViTForImageClassification",
+    "T5ForConditionalGeneration",
+]
+
+
+def _cases():
+    tables = [table for name, table in vars(modeling_auto).items() if re.fullmatch(r"MODEL_\w*MAPPING_NAMES", name)]
+    names = sorted({name for table in tables for name in table.values() if isinstance(name, str)})
+    rng = random.Random(_SEED)
+    chosen = names if _SEED == "all" else rng.sample(names, 40)
+    cases = [(name, sizes) for name in _ALWAYS for sizes in _SIZES]
+    return cases + [(name, rng.choice(sorted(_SIZES))) for name in chosen if name not in _ALWAYS]
+
+
+def _as_saved(name, saved):
+    """Published CLIP towers have a level that save_pretrained omits for a model that was not loaded from one."""
+    levels = re.finditer(r"\b(vision|text)_model\.", name)
+    spellings = [name, *(name[: level.start()] + name[level.end() :] for level in levels)]
+    return next((spelling for spelling in spellings if spelling in saved), name)
+
+
+def _differing(model, folder):
+    loaded = type(model).from_pretrained(folder).state_dict()
+    return [name for name, t in model.state_dict().items() if name not in loaded or not torch.equal(t, loaded[name])]
+
+
+def _published(name, sizes):
+    model = zoo.small_model(name, _SIZES[sizes])
+    try:
+        model.save_pretrained("expected")
+        is_usable = not _differing(model, "expected")
+    except Exception:
+        is_usable = False
+    if not is_usable:
+        assert name not in _ALWAYS
+        pytest.skip("transformers cannot build it this small, or does not read back what it saves")
+    return model
+
+
+@pytest.mark.parametrize(("name", "sizes"), _cases())
+def test_the_table_alone_gives_what_save_pretrained_does(name, sizes, without_transformers):
+    model = _published(name, sizes)
+    os.renames("expected/config.json", "base/config.json")
+    save_dcp({"model": model.state_dict()})
+    result = fsdpconv.convert("ckpt", "out", model="base")
+    assert real_warnings(result) == []
+    assert result.verdict == f"{name} opens this, with every name and shape checked by the built-in table."
+    assert read_json("out/config.json") == read_json("base/config.json")
+    assert _differing(model, "out") == []
+    saved = read_folder("expected")
+    assert_same({_as_saved(key, saved): tensor for key, tensor in read_folder("out").items()}, saved)

@@ -1,0 +1,132 @@
+"""Files that are each sound, but are not the pieces of one checkpoint."""
+
+import fractions
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+import fsdpconv
+from tests.support.common import assert_matches_case, edit_json, on_gloo, read_json, save_dcp
+
+
+def refused(pattern, error=fsdpconv.DamagedError, source="ckpt"):
+    with pytest.raises(error, match=pattern):
+        fsdpconv.convert(source, "out")
+
+
+def edit_metadata(path, change):
+    metadata = pickle.loads(Path(path).read_bytes())
+    change(metadata.state_dict_metadata)
+    Path(path).write_bytes(pickle.dumps(metadata))
+
+
+def swap(first, second):
+    os.rename(first, "spare")
+    os.rename(second, first)
+    os.rename("spare", second)
+
+
+def test_an_unfinished_later_save_is_warned_of():
+    save_dcp({"fc.weight": torch.rand(2, 2)})
+    Path("ckpt/.metadata.tmp").touch()
+    assert "from another save" in fsdpconv.convert("ckpt", "out").warnings[0]
+
+
+def test_ranks_whose_metadata_disagrees(copy_case):
+    def to_int32(entries):
+        for entry in entries.values():
+            if hasattr(entry, "properties"):
+                entry.properties.dtype = torch.int32
+
+    copy_case("dcp-rank-local-metadata")
+    edit_metadata("ckpt/__2.metadata", to_int32)
+    refused("disagree")
+
+
+def test_a_chunk_of_another_dtype_of_the_same_width():
+    save_dcp({"fc.weight": torch.rand(4, 4).half()})
+    edit_metadata("ckpt/.metadata", lambda entries: setattr(entries["fc.weight"].properties, "dtype", torch.bfloat16))
+    refused("found float16")
+
+
+def test_slices_of_different_dtypes(copy_case):
+    copy_case("ranks-xla-imitated")
+    path = "ckpt/model_rank-00000001-of-00000002.pth"
+    saved = torch.load(path, weights_only=False)
+    torch.save(saved | {"model": {name: t.view(torch.int32) for name, t in saved["model"].items()}}, path)
+    refused("different dtypes")
+
+
+def test_two_files_of_one_rank(copy_case):
+    copy_case("ranks-verl-fsdp2")
+    shutil.copy("ckpt/model_world_size_3_rank_0.pt", "ckpt/model_world_size_3_rank_1.pt")
+    refused("both saved by rank 0", fsdpconv.AmbiguousError)
+
+
+def save_ranks(placement, **options):
+    """Each of two ranks holds a tensor that is full of its number, plus one."""
+
+    def work(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        weight = DTensor.from_local(torch.full((2, 2), rank + 1.0), mesh, [placement], run_check=False)
+        torch.save({"fc.weight": weight}, f"ckpt/rank{rank}.pt", **options)
+
+    os.mkdir("ckpt")
+    on_gloo(2, work)
+
+
+def test_a_sum_that_lacks_a_term():
+    save_ranks(Partial())
+    assert fsdpconv.load_state_dict("ckpt")["fc.weight"].eq(3).all()
+    os.remove("ckpt/rank1.pt")
+    refused("missing")
+
+
+def test_replicas_without_crcs_are_compared_by_value():
+    save_ranks(Replicate(), _use_new_zipfile_serialization=False)
+    refused(r"fc\.weight.*differ")
+
+
+def test_an_index_that_lists_a_tensor_which_is_in_no_shard(copy_case):
+    copy_case("bin-sharded-llama-bf16")
+    path = "ckpt/pytorch_model.bin.index.json"
+    homes = read_json(path)["weight_map"]
+    edit_json(path, weight_map=homes | {"score.weight": next(iter(homes.values()))})
+    refused(r"score\.weight")
+
+
+def test_misnumbered_fairscale_files(copy_case):
+    copy_case("flat-fairscale-unflattened")
+    swap("ckpt/checkpoint_last-shard0.pt", "ckpt/checkpoint_last-shard2.pt")
+    refused("misnumbered")
+
+
+def test_xla_files_are_ordered_by_their_own_ranks(copy_case):
+    copy_case("flat-xla-imitated")
+    swap(*(f"ckpt/model_rank-0000000{rank}-of-00000002.pth" for rank in range(2)))
+    fsdpconv.convert("ckpt", "out")
+    assert_matches_case("out", "flat-xla-imitated")
+
+
+def test_a_consolidated_file_of_another_step_is_no_copy_of_the_shards():
+    save_dcp({"model": {"fc.weight": torch.zeros(2, 2)}}, "run/step-100")
+    os.mkdir("run/step-200")
+    torch.save({"fc.weight": torch.ones(2, 2)}, "run/step-200/pytorch_model.bin")
+    refused("step-200", fsdpconv.AmbiguousError, "run")
+
+
+class Packed:
+    def __init__(self):
+        self.codes, self.scale = torch.ones(2, dtype=torch.int8), fractions.Fraction(1, 3)
+
+
+def test_an_object_in_the_place_of_a_weight_is_not_dropped():
+    torch.save({"fc.weight": Packed(), "fc.bias": torch.ones(2)}, "model.pt")
+    with pytest.raises(fsdpconv.UnsupportedError, match=r"fc\.weight"):
+        fsdpconv.convert("model.pt", "out")
