@@ -100,7 +100,7 @@ class Search:
         own = [other for other in fits if other.architecture.name == self.config.class_name]
         removed = fit.spelling.prefix.removed
         return fit.architecture.name != self.config.class_name and any(
-            not other.comparison.is_another_model
+            not (other.comparison.missing and other.comparison.leftover)
             and not other.spelling.prefix.added
             and removed == f"{other.spelling.prefix.removed}.{other.architecture.base_prefix}".strip(".") != ""
             for other in own

@@ -173,6 +173,8 @@ class Inference:
         resized = {index for index, case in enumerate(cases) if case[0] and not self.samples[case[0]].change}
         usable = [each for each in candidates if isinstance(each, str) or not resized or right[each] & resized]
         usable = [each for each in usable if isinstance(each, str) or each <= 8 or len(right[each]) > len(cases) / 2]
+        # So is one that only a resized sample has. Listing those would refuse every size that was not tried.
+        usable = [each for each in usable if right[each] - resized]
         for pair in combinations(usable, 2):
             if len(right[pair[0]] | right[pair[1]]) == len(cases):
                 marked = [(*cases[index][:2], index in right[pair[0]]) for index in right[pair[0]] ^ right[pair[1]]]

@@ -1,7 +1,7 @@
 """What some configs need before a model can be built, and have no default for. No value here gets into the table."""
 
 _DECODER = {"model_type": "bert", "is_decoder": True, "add_cross_attention": True}
-_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
 _INDEXER |= {"indexer_budget": 128, "indexer_compress_ratio": 4}
 _FEW_LAYERS = {"num_hidden_layers": 8}
 _MIXED_MLPS = _FEW_LAYERS | {"mlp_layer_types": ["dense"] + ["sparse"] * 7}

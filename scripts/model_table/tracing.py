@@ -2,6 +2,8 @@
 
 import math
 import operator
+import re
+import sys
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,8 +27,6 @@ class Trace:
     """The fields that were tested, and for text, against what."""
     sizes: dict[int, tuple] = field(default_factory=dict)
     """By storage: the tensor, which is kept alive, and the sizes that it was made with."""
-    escaped: dict[int, str] = field(default_factory=dict)
-    """By value: formulas that int() has turned into plain numbers."""
 
 
 _trace = Trace()
@@ -65,11 +65,6 @@ class _Number:
 
     def __round__(self, digits=None):
         return self._apply("round", round) if digits is None else round(_plain(self), digits)
-
-    def __int__(self):
-        value = int(_plain(self))
-        _trace.escaped[value] = self.formula if isinstance(self, int) else f"int({self.formula})"
-        return value
 
     def _tested(self):
         for name in self.fields:
@@ -120,6 +115,34 @@ class Float(_Number, float):
     pass
 
 
+class _TracingIntType(type):
+    def __instancecheck__(cls, value):
+        return isinstance(value, int)
+
+    def __call__(cls, *arguments):
+        if arguments and isinstance(arguments[0], Float):
+            return arguments[0]._apply("int", int)
+        return arguments[0] if arguments and isinstance(arguments[0], Int) else int(*arguments)
+
+
+class _TracingInt(metaclass=_TracingIntType):
+    """Stands in for `int`, which always gives a plain number and so would lose the formula."""
+
+
+@contextmanager
+def _int_replaced():
+    modules = [
+        module for name, module in list(sys.modules.items()) if re.match(r"transformers\.models\..*\.modeling_", name)
+    ]
+    for module in modules:
+        vars(module)["int"] = _TracingInt
+    try:
+        yield
+    finally:
+        for module in modules:
+            vars(module).pop("int", None)
+
+
 class Text(str):
     def __deepcopy__(self, memo):
         return self
@@ -166,7 +189,7 @@ class _Sizes(TorchFunctionMode):
             given = (keywords or {}).get("size", arguments)
             given = given[0] if given and isinstance(given[0], list | tuple) else given
             if len(given) == result.ndim:
-                formulas = [getattr(size, "formula", None) or _trace.escaped.get(size) for size in given]
+                formulas = [getattr(size, "formula", None) for size in given]
                 _trace.sizes[result.untyped_storage()._cdata] = result, formulas
         return result
 
@@ -198,7 +221,7 @@ def tracing(config):
 
     PreTrainedConfig.__getattribute__ = read
     try:
-        with _Sizes():
+        with _Sizes(), _int_replaced():
             yield trace
     finally:
         PreTrainedConfig.__getattribute__ = original

@@ -25,7 +25,7 @@ def test_what_the_class_keeps_in_fp32_is_not_rounded():
     fsdpconv.convert("ckpt", "out", model="base", dtype="bf16")
     found, wanted = (type(model).from_pretrained(each, dtype=torch.bfloat16) for each in ("out", "trained"))
     assert_same(found.state_dict(), wanted.state_dict())
-    assert in_fp32("out") == {"model.layers.1.mlp.gate.e_score_correction_bias"}
+    assert in_fp32("out") == {f"model.layers.1.mlp.gate.{leaf}" for leaf in ("e_score_correction_bias", "weight")}
 
 
 def test_what_the_base_publishes_in_fp32_stays_so():

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import boto3
 import fsspec.config
 import pytest
+import s3fs
 import torch
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 import fsdpconv
 from tests.support.common import CASES, assert_matches_case, assert_same, read_folder, save_dcp, snapshot
-import s3fs
 
 CREDENTIALS = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing", "region_name": "us-east-1"}
 

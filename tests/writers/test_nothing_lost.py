@@ -8,6 +8,7 @@ import shutil
 import signal
 import stat
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,6 @@ import torch
 import fsdpconv
 from fsdpconv.cli.main import run
 from tests.support.common import CASES, assert_matches_case, fork, snapshot
-import time
 
 CASE = "dcp-llama-uneven"
 NEW = ["to-safetensors", "ckpt", "out", "--model", "model", "--max-shard-size", "3kb", "--threads", "1"]
