@@ -6,8 +6,8 @@ from typing import Any
 from fsdpconv.errors import DamagedError
 
 
-def parse_object(data: bytes, where: object) -> dict[str, Any]:
-    """A JSON object in UTF-8 or UTF-16, with or without a byte order mark."""
+def parse(data: bytes, where: object) -> Any:
+    """JSON in UTF-8 or UTF-16, with or without a byte order mark."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
@@ -18,9 +18,13 @@ def parse_object(data: bytes, where: object) -> dict[str, Any]:
         return result
 
     try:
-        parsed = json.loads(data, object_pairs_hook=unique)
+        return json.loads(data, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise DamagedError(f"{where} is not valid JSON: {error}. Correct it, or copy it again.") from error
+
+
+def parse_object(data: bytes, where: object) -> dict[str, Any]:
+    parsed = parse(data, where)
     if not isinstance(parsed, dict):
         raise DamagedError(f"{where} should hold a JSON object, but holds a {type(parsed).__name__}.")
     return parsed

@@ -17,6 +17,7 @@ from fsdpconv.model.quantization import quantized
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.adapter import hold_adapter_against_model
 from fsdpconv.pipeline.edits import edit_published
 from fsdpconv.pipeline.fitting import hold_against_model, is_quantized, with_final_fit
 from fsdpconv.pipeline.flat import cut_flat_parameters, model_layout
@@ -99,7 +100,10 @@ class _Examination:
             return
         result = self._result(stored)
         wanted = {origin for name in result.tensors for origin in result.origins_of(name)}
-        self._keep_readable({n: t for n, t in stored.tensors.items() if n in wanted or not job.options.selects})
+        tensors = {name: t for name, t in stored.tensors.items() if name in wanted or not job.options.selects}
+        if result.embedding and result.embedding.embedder.home.beside_checkpoint:  # Modules with files of their own.
+            tensors |= {name: t for name, t in result.embedding.tensors.items() if name not in result.embedding.origins}
+        self._keep_readable(tensors)
         self._check_values(stored, self._check_structure(result, stored))
 
     def _cut(self, weights: Weights) -> Weights | None:
@@ -140,12 +144,20 @@ class _Examination:
         try:
             refuse_fragments(self.tensors)
             if result.kind is Kind.ADAPTER:
-                self.not_checked.append("names and shapes, since an adapter is not a whole model")
+                self._compare_adapter(result)
             if result.kind is Kind.MODEL:
                 return self._compare_with_model(with_final_fit(result, self._job), stored)
         except DamagedError as error:
             self.findings.append(Finding("damage", "shape", None, str(error)))
         return []
+
+    def _compare_adapter(self, result: Weights) -> None:
+        try:
+            self.verdict = hold_adapter_against_model(result, self._job).verdict
+        except UnsupportedError as error:
+            self.findings.append(Finding("damage", "shape", None, str(error)))
+        if self.verdict.startswith(verdict.NOT_CHECKED):
+            self.not_checked.append(f"the adapter's names and shapes: {self.verdict.partition(': ')[2]}")
 
     def _compare_with_model(self, result: Weights, stored: Weights) -> list[str]:
         job = self._job
@@ -164,7 +176,7 @@ class _Examination:
         return [origin for names in in_order for name in names for origin in result.origins_of(name)]
 
     def _check_values(self, stored: Weights, model_order: list[str]) -> None:
-        from fsdpconv.checks import summon, values
+        from fsdpconv.checks import lora, summon, values
 
         checkpoint, pool = self._job.checkpoint, self._pool
         packed = quantized(self.tensors)
@@ -177,6 +189,7 @@ class _Examination:
         self.findings += integrity.check_copies(self.tensors, checkpoint)
         for found in pool.map(lambda name: list(values.check_values(name, floats[name], pool)), floats):
             self.findings += found
+        self.findings += lora.check_adapters(floats)
         for name, unit in stored.units.items():
             if not _fault_of(unit.flat):
                 self.findings += summon.check_flat(name, unit.flat, unit.shards)

@@ -10,6 +10,7 @@ from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.adapter import hold_adapter_against_model
 from fsdpconv.pipeline.fitting import hold_against_model
 from fsdpconv.pipeline.flat import cut_flat_parameters
 from fsdpconv.pipeline.job import Job, open_job
@@ -19,7 +20,7 @@ from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
-from fsdpconv.transforms.lora.split import has_adapters
+from fsdpconv.transforms.lora.methods import has_adapters
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _finished(weights: Weights, job: Job, other: Weights) -> Weights:
         job = replace(job, options=job.options.without_lora())
     # A conversion carries the config that its source lacked.
     weights = replace(weights, config=weights.config or other.config)
-    return steps.advance(weights, job, skip=(*steps.KEEPING_TIES, hold_against_model))
+    return steps.advance(weights, job, skip=(*steps.KEEPING_TIES, hold_against_model, hold_adapter_against_model))
 
 
 def _with_tied_copies(weights: Weights, other: Tensors) -> Tensors:

@@ -3,15 +3,20 @@
 from fsdpconv import jsonfile
 from fsdpconv.companions import processor, tokenizer
 from fsdpconv.companions.code import remote_code
+from fsdpconv.companions.embedder import embedder_files, own_code
 from fsdpconv.companions.file import Companion, Companions, copy_of
+from fsdpconv.companions.other_library import library_files
 from fsdpconv.errors import SourceError
-from fsdpconv.model.config import Config
+from fsdpconv.model.config import Config, Library
+from fsdpconv.model.embedder import MODULES, Embedder
 from fsdpconv.model.side_files import CONFIG, Folder, home_of
 from fsdpconv.notes import Notes
 
+_NAMING_CODE = {name for name in (CONFIG, tokenizer.SETTINGS, *processor.SETTINGS) if name.endswith("config.json")}
+
 
 def is_companion(name: str) -> bool:
-    return name == CONFIG or name in processor.SETTINGS or tokenizer.is_tokenizer_file(name)
+    return name in (CONFIG, MODULES, *processor.SETTINGS) or tokenizer.is_tokenizer_file(name)
 
 
 def config_file(config: Config, folders: list[Folder]) -> Companion:
@@ -21,18 +26,36 @@ def config_file(config: Config, folders: list[Folder]) -> Companion:
 
 
 def collect(
-    folders: list[Folder], config: Config | None, notes: Notes, chosen_tokenizer: Folder | None = None
+    folders: list[Folder],
+    config: Config | None,
+    notes: Notes,
+    chosen_tokenizer: Folder | None = None,
+    embedder: Embedder | None = None,
 ) -> Companions:
     """`folders` are nearest to the weights first, and the nearest that has a file provides it."""
     if chosen_tokenizer and tokenizer.tokenizer_home([chosen_tokenizer]) is None:
         raise SourceError(f"--tokenizer {chosen_tokenizer.label} holds no tokenizer.")
     everywhere = [chosen_tokenizer, *folders] if chosen_tokenizer else folders
-    files = tokenizer.tokenizer_files(everywhere, notes) | processor.processor_files(folders)
+    files = _of_another_library(config, folders)
+    files |= tokenizer.tokenizer_files(everywhere, notes) | processor.processor_files(folders)
+    if embedder:
+        files |= embedder_files(embedder, folders)
     if config:
         files[CONFIG] = config_file(config, folders)
     settings = [
         jsonfile.parse_object(file.contents, f"{name} in {file.origin}")
         for name, file in files.items()
-        if name.endswith("config.json") and "/" not in name and isinstance(file.contents, bytes)
+        if name in _NAMING_CODE and isinstance(file.contents, bytes)
     ]
+    settings += [own_code(embedder)] if embedder else []
     return dict(sorted((files | remote_code(settings, everywhere, notes)).items()))
+
+
+def _of_another_library(config: Config | None, folders: list[Folder]) -> Companions:
+    """From the config's own folder, and for what that lacks from the base model's."""
+    files: Companions = {}
+    if config and config.library is Library.OTHER:
+        for folder in reversed(folders):
+            if folder is home_of(config, folders) or not folder.beside_checkpoint:
+                files |= library_files(folder)
+    return {name: file for name, file in files.items() if not tokenizer.is_tokenizer_file(name)}

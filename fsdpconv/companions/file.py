@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from fsdpconv.model.side_files import Folder
+from fsdpconv.storage.base import Place
 from fsdpconv.tensors.dtypes import U8
 from fsdpconv.tensors.lazy import LazyTensor
 from fsdpconv.tensors.stored import Blob, Stored
@@ -20,7 +21,12 @@ Companions = dict[str, Companion]
 
 def copy_of(name: str, folder: Folder) -> Companion:
     """A large file, such as a speech model's n-gram table, is streamed."""
-    file = (folder.place / name).open()
-    if file.size > _LARGEST_IN_MEMORY:
-        return Companion(Stored(U8, (file.size,), Blob(file, 0, file.size)), folder.label)
+    if (folder.place / name).open().size > _LARGEST_IN_MEMORY:
+        return streamed(folder.place / name, folder.label)
     return Companion(folder.read(name), folder.label)
+
+
+def streamed(place: Place, origin: str) -> Companion:
+    file = place.open()
+    file.refuse_lfs_pointer()
+    return Companion(Stored(U8, (file.size,), Blob(file, 0, file.size)), origin)

@@ -17,6 +17,7 @@ class SafetensorsFile:
     tensors: Tensors
     shard_offsets: dict[str, Shape]
     """Where each tensor lies in a larger one, if torch.distributed.checkpoint wrote the file."""
+    metadata: dict[str, Any]
 
 
 def has_safetensors_magic(file: File, start: int = 0) -> bool:
@@ -45,7 +46,8 @@ def open_safetensors(file: File, start: int = 0) -> SafetensorsFile:
     tensors: Tensors = {}
     position = 0
     with parsing(file):
-        sharding = (header.pop("__metadata__", None) or {}).get("DCP_SHARDING_INFO", "{}")
+        metadata = header.pop("__metadata__", None) or {}
+        sharding = metadata.get("DCP_SHARDING_INFO", "{}")
         shards = jsonfile.parse_object(sharding.encode(), file)
         shard_offsets = {name: naturals(shard["saved_offsets"]) for name, shard in shards.items()}
         for name, entry in sorted(header.items(), key=lambda item: naturals(item[1]["data_offsets"])):
@@ -63,4 +65,4 @@ def open_safetensors(file: File, start: int = 0) -> SafetensorsFile:
         raise truncated(file, f"it has {file.size:,} bytes of {data_start + position:,}")
     if data_start + position < file.size:
         raise corrupt(file, "it has bytes after its last tensor")
-    return SafetensorsFile(tensors, shard_offsets)
+    return SafetensorsFile(tensors, shard_offsets, metadata)

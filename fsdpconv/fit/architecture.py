@@ -70,3 +70,5 @@ class Architecture:
     """Regular expressions for the names that from_pretrained passes over without a word."""
     unpublishable: Sequence[str] = ()
     """Tensors that save_pretrained changes in a way that we have no operation for."""
+    has_transposed_experts: bool = False
+    """Whether it declares that its stacks of experts are (expert, in, out)."""

@@ -1,18 +1,18 @@
-"""Who can say what a class is made of: the built-in table, the installed transformers, or a base model's headers."""
+"""Who can say what a class is made of: the built-in table, an installed library, or a base model's headers."""
 
 from __future__ import annotations
 
 import importlib.util
-from typing import Protocol
+from typing import Any, Protocol
 
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.fit import table
-from fsdpconv.fit.architecture import Architecture, Parameter
+from fsdpconv.fit.architecture import Architecture, Parameter, Size
 from fsdpconv.fit.expansion import describe
 from fsdpconv.model import roles
-from fsdpconv.model.config import Config
+from fsdpconv.model.config import Config, Library
 from fsdpconv.model.side_files import Folder
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.tensors.lazy import Shape, Tensors
 
 
 class Authority(Protocol):
@@ -33,9 +33,9 @@ class BuiltInTable:
         return describe(entry, name, config.fields) if entry and name in entry["classes"] else None
 
 
-def is_transformers_installed() -> bool:
+def is_installed(package: str) -> bool:
     try:
-        return importlib.util.find_spec("transformers") is not None
+        return importlib.util.find_spec(package) is not None
     except ValueError:  # Its entry in sys.modules has been blanked, to keep it from being imported.
         return False
 
@@ -47,7 +47,7 @@ class InstalledTransformers:
         self._home, self._trusts = home, trust_remote_code
 
     def classes(self, config: Config) -> list[str]:
-        if not is_transformers_installed():
+        if config.library is not Library.TRANSFORMERS or not is_installed("transformers"):
             return []
         if config.has_own_code:
             return [config.class_name] if self._trusts else []
@@ -69,25 +69,41 @@ class InstalledTransformers:
             return observe(model, f"transformers {transformers.__version__}")
 
 
+class InstalledDiffusers:
+    def classes(self, config: Config) -> list[str]:
+        return [config.class_name] if is_installed("diffusers") else []
+
+    def describe(self, name: str, config: Config) -> Architecture | None:
+        import diffusers
+
+        from fsdpconv.fit.observation import parameters_of, state_of
+        from fsdpconv.model.meta import build_diffusers_model
+
+        model = build_diffusers_model(name, config)
+        source = f"diffusers {diffusers.__version__}"
+        return None if model is None else Architecture(name, source, parameters_of(model, state_of(model)))
+
+
 class BaseHeaders:
     """For a class that nothing else knows: it has what its base model has."""
 
-    def __init__(self, tensors: Tensors, label: str, config: Config) -> None:
-        self._tensors, self._label, self._vocabulary = tensors, label, config.number("vocab_size")
+    def __init__(self, tensors: Tensors, label: str, fields: dict[str, Any]) -> None:
+        """`fields` are those of the base model's own config."""
+        self._tensors, self._label = tensors, label
+        self._config = Config(fields, fields, label, beside_checkpoint=False)
 
     def classes(self, config: Config) -> list[str]:
         return [config.class_name or "The base model's class"]
 
     def describe(self, name: str, config: Config) -> Architecture | None:
-        embedding, vocabulary = roles.main_embedding(self._tensors), config.number("vocab_size")
         parameters = {}
         for key, tensor in self._tensors.items():
-            shape = tensor.shape
-            if vocabulary and shape[:1] == (self._vocabulary,):
-                shape = (vocabulary, *shape[1:])
             is_buffer = roles.is_buffer(key)  # Old releases saved some that today's compute.
-            parameters[key] = Parameter(shape, is_buffer, needed_with=key if is_buffer else None)
-        head, ties = next(filter(roles.is_head, parameters), None), {}
+            parameters[key] = Parameter(
+                self._sizes(tensor.shape, config), is_buffer, needed_with=key if is_buffer else None
+            )
+        embedding = roles.main_embedding(self._tensors) if config.library is not Library.DIFFUSERS else None
+        head, ties = next(filter(roles.is_head, parameters), None) if embedding else None, {}
         if embedding and not head:
             head = "lm_head.weight"
             parameters[head] = parameters[embedding]._replace(needed_with=head)
@@ -96,3 +112,12 @@ class BaseHeaders:
         return Architecture(
             name, f"the weights of {self._label}", parameters, ties=ties, embedding=embedding, head=head
         )
+
+    def _sizes(self, shape: Shape, config: Config) -> tuple[Size, ...]:
+        """A size that equals a field of the base model's config may follow that field to a new value."""
+        vocabulary = config.number("vocab_size")
+        if vocabulary and shape[:1] == (self._config.number("vocab_size"),):
+            shape = (vocabulary, *shape[1:])
+        pairs = ((old, config.fields.get(key)) for key, old in self._config.fields.items() if key != "vocab_size")
+        changes = {old: new for old, new in pairs if type(old) is type(new) is int and old != new}
+        return tuple((size, changes[size]) if size in changes else size for size in shape)

@@ -107,6 +107,7 @@ class _Expansion:
             head=about.get("head"),
             ignored=about.get("ignored", ()),
             unpublishable=about.get("unpublishable", ()),
+            has_transposed_experts=about.get("transposed_experts", False),
         )
 
     def _value(self, formula: Any, numbers: dict[str, int]) -> Any:
@@ -171,7 +172,7 @@ class _Expansion:
         except Unknown:
             return ()
         sizes = size if isinstance(size, tuple) else (size,)
-        if not all(type(each) is int for each in sizes):
+        if not all(type(each) is int and each > 0 for each in sizes):
             return ()
         return sizes[0] if len(set(sizes)) == 1 else sizes
 

@@ -1,35 +1,66 @@
 """Asks the authorities in turn, cheapest first, how some tensors fit the model of a config."""
 
-from fsdpconv.fit.authorities import BaseHeaders, BuiltInTable, InstalledTransformers
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fsdpconv.fit.authorities import Authority, BaseHeaders, BuiltInTable
 from fsdpconv.fit.fit import Fit
 from fsdpconv.fit.search import Search
+from fsdpconv.model.config import Config, Library
 from fsdpconv.model.quantization import quantized_modules
+from fsdpconv.tensors.lazy import Tensors
 
 
-def find_fit(search: Search, installed: InstalledTransformers, base_label: str) -> Fit | None:
-    """None if nobody knows the model."""
-    config = search.config
-    fit = _by_table(search)
-    if fit and search.is_good(fit):
+@dataclass(frozen=True)
+class Knowledge:
+    config: Config
+    installed: Authority
+    """The library that the config is for."""
+    base: Tensors
+    """The weights of --model, if it has any."""
+    base_label: str
+    base_fields: dict[str, Any]
+    """The config that those weights are for."""
+
+    def authorities(self) -> list[Authority]:
+        """Cheapest first, except that transformers knows more of its classes than any headers show."""
+        if self.config.library is Library.TRANSFORMERS:
+            return [*self._table(), self.installed, *self._headers()]
+        return [*self._headers(), self.installed]
+
+    def _table(self) -> Iterator[Authority]:
+        """Code beside the config may be an older twin of a class of the library, but only under that one's name."""
+        table, config = BuiltInTable(), self.config
+        if not config.has_own_code or config.class_name in table.classes(config):
+            yield table
+
+    def _headers(self) -> Iterator[Authority]:
+        if self.base and not quantized_modules(self.base):
+            yield BaseHeaders(self.base, self.base_label, self.base_fields)
+
+    def find_fit(self, search: Search) -> Fit | None:
+        """None if nobody knows the model."""
+        if self.config.library is Library.TRANSFORMERS:
+            return self._by_transformers(search)
+        fit = None
+        for authority in self.authorities():
+            if fit is None or not search.is_good(fit):
+                fit = search.best(authority) or fit
         return fit
-    observed = search.best(installed)
-    # transformers 4 does not know the names that 5 trains under, so it overrules the table only if it is content.
-    if observed and (fit is None or _is_current(observed) or search.is_good(observed)):
-        fit = observed
-    if fit and (search.is_good(fit) or _is_of_the_named_class(fit, search, observed)):
-        return fit
-    # The config names a class of its own, which may differ from any of the library's.
-    if search.base and not quantized_modules(search.base):
-        return search.best(BaseHeaders(search.base, base_label, config))
-    return None
 
-
-def _by_table(search: Search) -> Fit | None:
-    """Code beside the config may be an older twin of one of the library's classes, but only under that one's name."""
-    table, config = BuiltInTable(), search.config
-    if config.has_own_code and config.class_name not in table.classes(config):
-        return None
-    return search.best(table)
+    def _by_transformers(self, search: Search) -> Fit | None:
+        fit = next(map(search.best, self._table()), None)
+        if fit and search.is_good(fit):
+            return fit
+        observed = search.best(self.installed)
+        # transformers 4 does not know the names that 5 trains under, so it overrules the table only if it is content.
+        if observed and (fit is None or _is_current(observed) or search.is_good(observed)):
+            fit = observed
+        if fit and (search.is_good(fit) or _is_of_the_named_class(fit, search, observed)):
+            return fit
+        # The config names a class of its own, which may differ from any of the library's.
+        return next(map(search.best, self._headers()), None)
 
 
 def _is_current(fit: Fit) -> bool:

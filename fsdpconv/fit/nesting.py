@@ -36,5 +36,6 @@ def with_submodel(outer: Architecture, prefix: str, published_prefix: str, inner
         can_untie=outer.can_untie and inner.can_untie,
         embedding=inner_embedding if holds_embedding else outer.embedding,
         ignored=[*outer.ignored, *inner.ignored],
+        has_transposed_experts=outer.has_transposed_experts or inner.has_transposed_experts,
         unpublishable=[*outer.unpublishable, *(f"{prefix}.{name}" for name in inner.unpublishable)],
     )

@@ -32,6 +32,7 @@ def observe(model: Any, source: str) -> Architecture:
         head=_token_table(model, state, "get_output_embeddings"),
         ignored=sorted(_ignored(model, "_keys_to_ignore_on_load_unexpected")),
         unpublishable=conversions.unpublishable,
+        has_transposed_experts=any(getattr(module, "is_transposed", False) is True for module in model.modules()),
     )
 
 

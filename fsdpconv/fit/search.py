@@ -8,7 +8,7 @@ from fsdpconv.fit.architecture import Architecture
 from fsdpconv.fit.authorities import Authority
 from fsdpconv.fit.comparison import Comparison, compare
 from fsdpconv.fit.fit import Circumstances, Fit
-from fsdpconv.fit.spelling import Spelling, Vocabulary, spell
+from fsdpconv.fit.spelling import Spelling, Vocabulary, spell, spell_published
 from fsdpconv.model.config import Config
 from fsdpconv.tensors.lazy import Tensors
 
@@ -24,6 +24,10 @@ _USUAL_ORDER = (
     "ForTokenClassification",
     "Model",
 )
+
+
+def usual_place(name: str) -> int:
+    return next((place for place, ending in enumerate(_USUAL_ORDER) if name.endswith(ending)), len(_USUAL_ORDER))
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Search:
             return -1  # A critic gives a value for each token.
         if self.config.fields.get("is_decoder") and name.endswith(("ForCausalLM", "LMHeadModel")):
             return -1
-        return next((place for place, ending in enumerate(_USUAL_ORDER) if name.endswith(ending)), len(_USUAL_ORDER))
+        return usual_place(name)
 
     def _settles_it(self, fit: Fit) -> bool:
         prefix = fit.spelling.prefix
@@ -156,9 +160,8 @@ class Search:
     def _spell_base(self, vocabulary: Vocabulary) -> Spelling | None:
         if not self.base:
             return None
-        wrapper = next(iter(vocabulary.likely_wrappers(self.base)), "")
         try:
-            return spell(self.base, vocabulary, wrapper, saved_by_transformers=True)
+            return spell_published(self.base, vocabulary)
         except AmbiguousError:  # It holds some tensor in two forms.
             return None
 

@@ -92,6 +92,12 @@ def spell(tensors: Tensors, vocabulary: Vocabulary, wrapper: str, *, saved_by_tr
     return Spelling(vocabulary, prefix, order, used, legacy, modern.followed_by(last), strangers)
 
 
+def spell_published(tensors: Tensors, vocabulary: Vocabulary) -> Spelling:
+    """For the weights of a published model, which may be of another class of the same type."""
+    wrapper = next(iter(vocabulary.likely_wrappers(tensors)), "")
+    return spell(tensors, vocabulary, wrapper, saved_by_transformers=True)
+
+
 def _outlines(tensors: Tensors) -> Tensors:
     """Of one dtype, since tensors that are only being compared can be joined whatever theirs are."""
     return {name: Outline(F32, tensor.shape) for name, tensor in tensors.items()}

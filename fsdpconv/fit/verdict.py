@@ -1,7 +1,7 @@
 """What a fit means for the user: a refusal, warnings, notes, and one line to end with."""
 
 from fsdpconv.errors import DamagedError, Error, UnsupportedError
-from fsdpconv.fit.authorities import BuiltInTable, is_transformers_installed
+from fsdpconv.fit.authorities import BuiltInTable, is_installed
 from fsdpconv.fit.fit import Fit
 from fsdpconv.text import plural, some
 
@@ -35,7 +35,7 @@ def describe_conflicts(fit: Fit) -> dict[str, str]:
 def refusal(fit: Fit, *, shapes_inferred: bool) -> Error | None:
     found = fit.comparison
     second_opinion = ""
-    if isinstance(fit.authority, BuiltInTable) and not is_transformers_installed():
+    if isinstance(fit.authority, BuiltInTable) and not is_installed("transformers"):
         second_opinion = " This is the built-in table's judgement; the 'transformers' extra would build the model."
     if found.conflicts:
         first, *others = describe_conflicts(fit).items()
@@ -70,6 +70,10 @@ def missing_message(fit: Fit) -> str | None:
     missing = published_names(fit, fit.comparison.missing + fit.comparison.missing_buffers)
     if not missing:
         return None
+    if fit.base:  # Those that can be filled in come first.
+        in_base = fit.base.in_memory.tensors.keys() & {*fit.comparison.missing, *fit.comparison.missing_buffers}
+        fillable = set(published_names(fit, list(in_base)))
+        missing.sort(key=lambda name: name not in fillable)
     return (
         f"The checkpoint lacks {plural(len(missing), 'tensor')} of {fit.architecture.name}, which would load as "
         f"random: {some(missing)}. If they were frozen and not saved, --fill-missing takes them from --model."

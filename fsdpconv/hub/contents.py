@@ -6,12 +6,25 @@ from fsdpconv.companions.collection import collect
 from fsdpconv.containers.safetensors_file import open_safetensors
 from fsdpconv.errors import DamagedError, Error, SourceError
 from fsdpconv.model import side_files
+from fsdpconv.model.base_model import published_weights, tensors_of
+from fsdpconv.model.embedder import MODULES, Embedder, find_embedder
 from fsdpconv.notes import Notes
+from fsdpconv.readers.finding.hints import is_named_as_by_product
 from fsdpconv.readers.finding.locate import locate
+from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
+from fsdpconv.readers.series.file_names import is_i_of_n
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
-from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, INDEX, SINGLE, is_weight_file
+from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE
+from fsdpconv.writers.layouts.layout import (
+    ADAPTER,
+    ADAPTER_CONFIG,
+    DIFFUSERS_INDEX,
+    DIFFUSERS_SINGLE,
+    SINGLE,
+    is_weight_file,
+)
 
 CARD = "README.md"
 
@@ -21,9 +34,11 @@ def model_files(folder: Place, notes: Notes) -> list[str]:
         raise SourceError(f"{folder} is not a local folder.")
     listed = side_files.Folder(folder, str(folder), True)
     weights = _weights(folder, [name for name in listed.names if is_weight_file(name)])
-    config = side_files.find_config([listed], notes)
-    sides = collect([listed], config, Notes(quiet=True))
-    if not config and ADAPTER not in weights:
+    config, embedder = side_files.find_config([listed]), find_embedder([listed])
+    sides = collect([listed], config, Notes(quiet=True), embedder=embedder)
+    if embedder:
+        weights += _weights_of_modules(embedder)
+    if not (config or embedder or {ADAPTER, DIFFUSERS_FILE} & set(weights)):
         notes.warn(f"{folder} has no config.json, so from_pretrained will not open the repository.")
     papers = [
         name for name in listed.names if name == CARD or name.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))
@@ -36,26 +51,41 @@ def model_files(folder: Place, notes: Notes) -> list[str]:
 
 
 def _weights(folder: Place, names: list[str]) -> list[str]:
-    if not any(name.endswith(".safetensors") for name in names) and INDEX not in names:
+    if not any(".safetensors" in name for name in names):
         raise _not_converted(folder)
     candidates = candidates_in(folder, names)
-    if len(candidates) > 1:
+    for candidate in candidates:
+        if problems := candidate.read().problems:
+            raise problems[0]
+    rivals = [candidate for candidate in candidates if not is_named_as_by_product(candidate)]
+    if len(rivals) > 1:
         raise DamagedError(
-            f"{folder} holds several sets of weights ({some(c.place.name for c in candidates)}), and loaders differ "
+            f"{folder} holds several sets of weights ({some(c.place.name for c in rivals)}), and loaders differ "
             "in which they take. Remove the stale one."
         )
-    checkpoint = candidates[0].read()
-    if checkpoint.problems:
-        raise checkpoint.problems[0]
-    if ADAPTER in names:
-        if ADAPTER_CONFIG not in names:
-            raise DamagedError(f"{folder} has {ADAPTER} but no {ADAPTER_CONFIG}.")
-        return [ADAPTER, ADAPTER_CONFIG]
-    if INDEX not in names:
-        if SINGLE not in names:
-            raise DamagedError(f"{folder} has shards but no {INDEX}. Convert it again to get one.")
-        return [SINGLE]
-    return _indexed_files(folder)
+    if ADAPTER in names and ADAPTER_CONFIG not in names:
+        raise DamagedError(f"{folder} has {ADAPTER} but no {ADAPTER_CONFIG}.")
+    return [name for candidate in candidates for name in _files_of(candidate)] + [ADAPTER_CONFIG] * (ADAPTER in names)
+
+
+def _files_of(candidate: Candidate) -> list[str]:
+    folder = candidate.folders[0]
+    if candidate.index:
+        return _indexed_files(folder, candidate.index.name)
+    if is_i_of_n(candidate.files[0].name) and not is_named_as_by_product(candidate):
+        raise DamagedError(f"{folder} has shards but no index. Convert it again to get one.")
+    return [file.name for file in candidate.files]
+
+
+def _weights_of_modules(embedder: Embedder) -> list[str]:
+    names = []
+    for module in embedder.later:
+        weights = published_weights(embedder.home.place / module.path)
+        if tensors_of(weights) and weights:
+            names += [f"{module.path}/{file.name}" for file in weights.files]
+        elif module.kind == "Dense":
+            raise DamagedError(f"{embedder.home.label} lacks the weights of {module.path}. Convert it again.")
+    return names
 
 
 def _not_converted(folder: Place) -> SourceError:
@@ -70,19 +100,21 @@ def _not_converted(folder: Place) -> SourceError:
     )
 
 
-def _indexed_files(folder: Place) -> list[str]:
-    promised = (folder / INDEX).open().read_json()["weight_map"]
+def _indexed_files(folder: Place, index: str) -> list[str]:
+    promised = (folder / index).open().read_json()["weight_map"]
     for shard in sorted(set(promised.values())):
         held = open_safetensors((folder / shard).open()).tensors.keys()
         if wrong := held ^ {name for name, home in promised.items() if home == shard}:
             raise DamagedError(
-                f"{INDEX} and {shard} in {folder} disagree about {some(sorted(wrong))}. Convert it again."
+                f"{index} and {shard} in {folder} disagree about {some(sorted(wrong))}. Convert it again."
             )
-    return [INDEX, *set(promised.values())]
+    return [index, *set(promised.values())]
 
 
 def model_card(files: list[str], repo_id: str) -> bytes:
-    library = "peft" if ADAPTER in files else "transformers"
-    kind = "A LoRA adapter" if ADAPTER in files else "Model weights"
+    libraries = {MODULES: "sentence-transformers", DIFFUSERS_FILE: "diffusers", DIFFUSERS_INDEX: "diffusers"}
+    libraries |= {DIFFUSERS_SINGLE: "diffusers", ADAPTER: "peft"}
+    library = next((library for name, library in libraries.items() if name in files), "transformers")
+    kind = "A LoRA adapter" if {ADAPTER, DIFFUSERS_FILE} & set(files) else "Model weights"
     title = repo_id.rpartition("/")[2]
     return f"---\nlibrary_name: {library}\n---\n\n# {title}\n\n{kind} in safetensors format.\n".encode()

@@ -24,6 +24,15 @@ def named_base(folders: list[Folder]) -> str | None:
     return None
 
 
+def advice_on_base(folders: list[Folder]) -> str:
+    name = named_base(folders)
+    return (
+        f"A file beside the checkpoint names its base: pass --model {name}."
+        if name
+        else "Name the base model with --model."
+    )
+
+
 def _claims(folders: list[Folder]) -> Iterator[object]:
     for folder in folders:
         for file, field in _FIELDS:

@@ -1,10 +1,14 @@
 """A base model that is named by a folder, a URL or a Hub id."""
 
+from __future__ import annotations
+
 import os
 import re
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fsdpconv.errors import SourceError
+from fsdpconv.model.hub_model import HUB_ID, HubModel
 from fsdpconv.notes import Notes
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
@@ -14,82 +18,89 @@ from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.lazy import Tensors
 
-_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*(@[\w./-]+)?")
-_WEIGHTS = re.compile(r"(pytorch_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
-_SMALL_FILES = [
-    "*.json",
-    "*.txt",
-    "*.model",
-    "*.jinja",
-    "*.py",
-    "*.tiktoken",
-    "*.spm",
-    "*.codes",
-    "tokenizer.model.v*",
-    "*.tokenizer",
-    "language_model/*",
-    "speaker_embeddings/*",
-]
+# model.safetensors, pytorch_model.bin.index.json, diffusion_pytorch_model.fp16-00001-of-00002.safetensors
+_WEIGHTS = re.compile(
+    r"(diffusion_)?(pytorch_)?model(\.b?fp?16)?(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
+)
 
 
+@dataclass(frozen=True)
 class BaseModel:
-    """What `--model` names. A Hub model's small files are downloaded; its weights are only ever read by range."""
+    """What `--model` names."""
 
-    def __init__(self, name: PathLike, open_files: OpenFiles, option: str = "--model") -> None:
-        self.name, self._open_files, self._option = os.fspath(name), open_files, option
-        self.folder = open_files.place(name)
-        self.on_hub = False
-        if self.folder.is_file() and self.folder.name == "config.json":
-            self.folder = self.folder.parent
-        elif not self.folder.is_dir():
-            if self.folder.is_file() or not _HUB_ID.fullmatch(self.name):
-                raise SourceError(f"{option} {self.name} is not a folder. Give a model's folder or its Hub id.")
-            self.folder, self.on_hub = open_files.place(self._download()), True
+    name: str
+    folder: Place
+    """Has the small files. For a Hub model it is in the cache."""
+    hub: HubModel | None = None
+    subfolder: str | None = None
+    """Where it lies in the repository or the pipeline that was named."""
 
-    def _download(self) -> str:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    def inside(self, subfolder: str) -> BaseModel:
+        repository, at, revision = self.name.partition("@") if self.hub else (self.name, "", "")
+        name = f"{repository.rstrip('/')}/{subfolder}{at}{revision}"
+        return replace(self, name=name, folder=self.folder / subfolder, subfolder=subfolder)
 
-        repository, _, revision = self.name.partition("@")
-        bars_were_on = not are_progress_bars_disabled()
-        disable_progress_bars()
-        try:
-            return str(snapshot_download(repository, revision=revision or None, allow_patterns=_SMALL_FILES))
-        except Exception as error:  # The client's classes differ between its releases.
-            reason = " ".join(str(error).split())[:200]
-            raise SourceError(
-                f"{self._option} {self.name} is no folder here, and could not be fetched from the Hub ({reason}). "
-                "Check the spelling and the network; for a gated or private model, run `hf auth login`."
-            ) from error
-        finally:
-            if bars_were_on:
-                enable_progress_bars()
+    @property
+    def files(self) -> Place:
+        """Has the large files too."""
+        if self.hub is None:
+            return self.folder
+        return self.hub.files / self.subfolder if self.subfolder else self.hub.files
 
     @cached_property
     def tensors(self) -> Tensors:
         """Under the names in its files; empty if it has none. Only headers are read here."""
-        if self._weights is None:
-            return {}
-        checkpoint = self._weights.read()
-        if checkpoint.problems:
-            raise checkpoint.problems[0]
-        return select_weights(checkpoint, self._weights, Notes(quiet=True)).named()
+        return tensors_of(self._weights)
 
     def identity(self) -> object:
         """Changes with the weights: a Hub model's commit, or else the dates of the files."""
-        if self.on_hub or self._weights is None:
-            return self.folder.name
+        if self.hub or self._weights is None:
+            return self.hub.commit if self.hub else self.folder.name
         return sorted(repr(place.open().version) for place in self._weights.files)
 
     @cached_property
     def _weights(self) -> Candidate | None:
-        """The files that from_pretrained would load. A Hub model's are local if they happen to be in the cache."""
-        local = _published_weights(self.folder)
-        if not self.on_hub or (local and local.files and not resolve_series(local).problems):
+        """Where the cache has them all, the Hub need not be asked."""
+        local = published_weights(self.folder)
+        if self.hub is None or (local and local.files and not resolve_series(local).problems):
             return local
-        return _published_weights(self._open_files.place(f"hf://{self.name}"))
+        return published_weights(self.files)
 
 
-def _published_weights(folder: Place) -> Candidate | None:
-    found = [c for c in candidates_in(folder, folder.listing()[1]) if _WEIGHTS.fullmatch(c.place.name)]
-    return min(found, key=lambda c: (not c.format.is_output, c.index is not None), default=None)
+def find_base(name: PathLike, open_files: OpenFiles, option: str = "--model") -> BaseModel:
+    name, place = os.fspath(name), open_files.place(name)
+    if place.is_file() and place.name in ("config.json", "model_index.json"):
+        return BaseModel(name, place.parent)
+    if place.is_dir():
+        return BaseModel(name, place)
+    hub_id = None if place.is_file() else HUB_ID.fullmatch(name)
+    # With three steps, a mistyped path is likelier than a Hub id, if it starts in a folder that exists.
+    if hub_id is None or (hub_id["subfolder"] and place.parent.parent.is_dir()):
+        raise SourceError(f"{option} {name} is not a folder. Give a model's folder or its Hub id.")
+    hub = HubModel(hub_id, open_files, option)
+    folder = hub.cache / hub.subfolder if hub.subfolder else hub.cache
+    if hub.subfolder and not folder.is_dir():
+        raise SourceError(
+            f"{option} {name} is no folder here, and {hub_id['repository']} on the Hub has no such folder."
+        )
+    return BaseModel(name, folder, hub, hub.subfolder)
+
+
+def published_weights(folder: Place) -> Candidate | None:
+    """The files that from_pretrained would load."""
+
+    def rank(candidate: Candidate) -> tuple[bool, ...]:
+        is_variant = re.search(r"\.b?fp?16", candidate.place.name) is not None
+        return is_variant, not candidate.format.is_output, candidate.index is not None
+
+    found = candidates_in(folder, folder.listing()[1])
+    return min((each for each in found if _WEIGHTS.fullmatch(each.place.name)), key=rank, default=None)
+
+
+def tensors_of(weights: Candidate | None) -> Tensors:
+    if weights is None:
+        return {}
+    checkpoint = weights.read()
+    if checkpoint.problems:
+        raise checkpoint.problems[0]
+    return select_weights(checkpoint, weights, Notes(quiet=True)).named()

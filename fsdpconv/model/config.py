@@ -6,6 +6,7 @@ import json
 import re
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from textwrap import shorten
 from typing import Any
 
@@ -22,6 +23,14 @@ _TIE = "tie_word_embeddings"
 FieldPath = tuple[str, ...]
 
 
+class Library(Enum):
+    """Whose config it is."""
+
+    TRANSFORMERS = auto()
+    DIFFUSERS = auto()
+    OTHER = auto()
+
+
 @dataclass(frozen=True)
 class Config:
     """Never changed in place: each patch gives a new one, which lists what has changed."""
@@ -36,6 +45,12 @@ class Config:
     changes: tuple[str, ...] = ()
 
     @property
+    def library(self) -> Library:
+        if "_class_name" in self.fields and ("_diffusers_version" in self.fields or "model_type" not in self.fields):
+            return Library.DIFFUSERS
+        return Library.TRANSFORMERS if {"model_type", "architectures"} & self.fields.keys() else Library.OTHER
+
+    @property
     def model_type(self) -> str:
         return str(self.fields.get("model_type") or "")
 
@@ -47,6 +62,8 @@ class Config:
     @property
     def class_name(self) -> str:
         """FSDP2 puts `FSDP` before the name of the class that it shards."""
+        if self.library is Library.DIFFUSERS:
+            return str(self.fields["_class_name"]).removeprefix("FSDP")
         return self.architectures[0].removeprefix("FSDP") if self.architectures else ""
 
     @property
@@ -118,6 +135,8 @@ class Config:
         return config.with_field(("problem_type",), None) if self.fields.get("problem_type") else config
 
     def without_fsdp_prefix(self) -> Config:
+        if self.library is Library.DIFFUSERS:
+            return self.with_field(("_class_name",), self.class_name)
         if not any(name.startswith("FSDP") for name in self.architectures):
             return self
         return self.with_field(("architectures",), [name.removeprefix("FSDP") for name in self.architectures])

@@ -81,6 +81,24 @@ def _build(transformers: Any, name: str, config: Config, folder: Folder | None, 
         return kind(config_of(kind, _inert(config.fields)))
 
 
+def build_diffusers_model(name: str, config: Config) -> Any:
+    """None if the installed diffusers has no such class, or cannot build it."""
+    import diffusers
+    import torch
+
+    verbosity = diffusers.logging.get_verbosity()
+    diffusers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"), _offline():
+            kind = getattr(diffusers, name)
+            with torch.device("meta"):
+                return kind.from_config(_inert(config.fields)) if issubclass(kind, diffusers.ModelMixin) else None
+    except Exception:  # Model code can raise anything.
+        return None
+    finally:
+        diffusers.logging.set_verbosity(verbosity)
+
+
 def config_of(kind: Any, fields: dict[str, Any]) -> Any:
     """The class's config object for the fields of a config.json, in which transformers 5 has tagged infinity."""
     untagged = json.loads(json.dumps(fields), object_hook=_untagged)

@@ -2,11 +2,11 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
-from fsdpconv.notes import Notes
 from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
 
@@ -14,15 +14,22 @@ CONFIG = "config.json"
 _DEEPEST = 4
 _DTYPE_MAP = "fqn_to_dtype_mapping.json"
 _SUBFOLDERS = ("huggingface", "hf_metadata", ".hf_metadata", "tokenizer")
+# sentence-transformers before 2.0 did not keep its transformer at the top.
+OLD_TRANSFORMER_FOLDER = "0_Transformer"
 _INNER_FOLDER = re.compile(r"pytorch_model(_fsdp)?_\d+|model|sharded|dcp|weights|(rank|node)[-_]?\d+")
 
 
 class Folder:
-    def __init__(self, place: Place, label: str, beside_checkpoint: bool) -> None:
-        self.place, self.label, self.beside_checkpoint = place, label, beside_checkpoint
+    def __init__(self, place: Place, label: str, beside_checkpoint: bool, base: BaseModel | None = None) -> None:
+        self.place, self.label, self.beside_checkpoint, self._base = place, label, beside_checkpoint, base
         subfolders, names = place.listing()
         self.subfolders = sorted(name for name in subfolders if not name.startswith("._"))
         self.names = sorted(name for name in names if not name.startswith("."))
+
+    @property
+    def whole(self) -> Place:
+        """The folder with its large files too, which for a Hub model are not downloaded."""
+        return self._base.files if self._base else self.place
 
     def files_under(self, subfolder: str) -> list[str]:
         """At any depth, and named from this folder."""
@@ -64,17 +71,23 @@ def search_path(candidate: Candidate, base: BaseModel | None) -> list[Folder]:
     for place in {place.identity(): place for place in places}.values():
         folders.append(folder := Folder(place, str(place), True))
         folders += [Folder(place / name, str(place / name), True) for name in _SUBFOLDERS if name in folder.subfolders]
-    return [*folders, Folder(base.folder, base.name, False)] if base else folders
+    if base:
+        folders.append(folder := Folder(base.folder, base.name, False, base))
+        if OLD_TRANSFORMER_FOLDER in folder.subfolders:
+            inner = base.inside(OLD_TRANSFORMER_FOLDER)
+            folders.insert(-1, Folder(inner.folder, inner.name, False, inner))
+    return folders
 
 
-def find_config(folders: list[Folder], notes: Notes) -> Config | None:
+def configs_in(folders: list[Folder]) -> Iterator[Config]:
     for folder in folders:
         if CONFIG in folder.names:
             fields = folder.read_json(CONFIG)
-            if not folder.beside_checkpoint or {"model_type", "architectures"} & fields.keys():
-                return Config(fields, fields, folder.label, folder.beside_checkpoint)
-            notes.tell(f"Ignored {folder.place / CONFIG}: it has no model_type, so it is no Hugging Face config.")
-    return None
+            yield Config(fields, fields, folder.label, folder.beside_checkpoint)
+
+
+def find_config(folders: list[Folder]) -> Config | None:
+    return next(configs_in(folders), None)
 
 
 def home_of(config: Config, folders: list[Folder]) -> Folder | None:

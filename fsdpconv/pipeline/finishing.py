@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fsdpconv.model import side_files
+from fsdpconv.model.config import Library
 from fsdpconv.pipeline.base import published_base
 from fsdpconv.pipeline.fitting import is_quantized
 from fsdpconv.pipeline.job import Job
@@ -25,7 +26,7 @@ def cast(weights: Weights, job: Job) -> Weights:
 
 
 def update_config(weights: Weights, job: Job) -> Weights:
-    if weights.config is None:
+    if weights.config is None or weights.config.library is Library.OTHER:
         return weights
     config, requested = weights.config.without_fsdp_prefix(), job.options.dtype
     config = config.with_field(("transformers_weights",), None)  # It names a file of the base model's.
@@ -34,7 +35,7 @@ def update_config(weights: Weights, job: Job) -> Weights:
         config = config.with_field(("quantization_config",), None)
     # A quantized model's floats are mostly scales, which say nothing of the dtype that it computes in.
     stored = None if "quantization_config" in config.fields else casting.main_dtype(weights.tensors)
-    if dtype := requested or stored:
+    if (dtype := requested or stored) and config.library is Library.TRANSFORMERS:
         config = config.with_dtype(dtype.torch, requested=requested is not None)
     return replace(weights, config=config)
 

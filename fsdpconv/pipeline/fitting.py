@@ -3,19 +3,18 @@
 import re
 from dataclasses import replace
 
-from fsdpconv.errors import AmbiguousError, Error
+from fsdpconv.errors import AmbiguousError
 from fsdpconv.fit import unknown, verdict
-from fsdpconv.fit.authorities import InstalledTransformers
 from fsdpconv.fit.fit import Circumstances, Fit
-from fsdpconv.fit.knowledge import find_fit
+from fsdpconv.fit.knowledge import Knowledge
 from fsdpconv.fit.search import Search
-from fsdpconv.model.config import Config
+from fsdpconv.model.config import Config, Library
 from fsdpconv.model.quantization import has_packed_weights, quantized_modules
 from fsdpconv.names.naming import PUBLISHED
 from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.knowledge import knowledge_of
 from fsdpconv.pipeline.naming import as_published
 from fsdpconv.pipeline.weights import Weights
-from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import some
 
 _FUSED_EXPERTS = re.compile(r"\.experts\.gate_up_proj$")
@@ -25,12 +24,12 @@ def fit_to_model(weights: Weights, job: Job) -> Weights:
     """Find the class and the prefix, and so the way to the published names. Nothing is refused for a misfit yet."""
     if weights.naming.obstacle or weights.naming.caveat:
         return weights
-    search = _search(weights, job, as_published(weights), weights.naming.to_published(weights.left_out).tensors)
-    if search is None:
+    knowledge = knowledge_of(weights, job)
+    if knowledge is None:
         return weights
-    installed = InstalledTransformers(job.home_of(search.config), trust_remote_code=job.options.trust_remote_code)
+    search = _search(weights, job, knowledge)
     try:
-        fit = find_fit(search, installed, str(job.options.model))
+        fit = knowledge.find_fit(search)
     except AmbiguousError:
         if job.options.names == "stored":
             return weights
@@ -84,9 +83,10 @@ def with_final_fit(weights: Weights, job: Job) -> Weights:
     fit, options = weights.fit, job.options
     if fit is None or not (options.fill_missing or options.selects or options.rename):
         return weights
-    search = _search(weights, job, as_published(weights), weights.naming.to_published(weights.left_out).tensors)
-    if search is None:
+    knowledge = knowledge_of(weights, job)
+    if knowledge is None:
         return weights
+    search = _search(weights, job, knowledge)
     search = replace(search, circumstances=replace(search.circumstances, saved_by_transformers=True))
     final = search.as_named(fit.authority, fit.architecture.name)
     if final is None:
@@ -100,28 +100,19 @@ def is_quantized(weights: Weights) -> bool:
     return has_packed_weights(weights.tensors) if is_stated else bool(quantized_modules(weights.tensors))
 
 
-def _search(weights: Weights, job: Job, tensors: Tensors, left_out: Tensors) -> Search | None:
-    options, base = job.options, _base_tensors(job)
-    if weights.config is None and not base:
-        return None
-    config = weights.config or Config({}, {}, str(options.model), beside_checkpoint=False)
+def _search(weights: Weights, job: Job, knowledge: Knowledge) -> Search:
+    options, config = job.options, knowledge.config
+    # A merge has given the base model's tensors the adapter's names, whatever file that was in.
+    is_published = job.checkpoint.published and not (weights.lora and not weights.lora.tensors.holds_base)
     circumstances = Circumstances(
-        saved_by_transformers=job.checkpoint.published or weights.naming.foreign,
+        saved_by_transformers=is_published or weights.naming.foreign,
         keeps_bare_names=bool(options.rename) or (config.beside_checkpoint and not job.candidate.sharded),
         expects_gaps=options.selects or options.fill_missing,
         is_quantized=is_quantized(weights),
-        left_out=left_out,
+        left_out=weights.naming.to_published(weights.left_out).tensors,
         place=str(job.candidate),
     )
-    return Search(tensors, config, circumstances, base)
-
-
-def _base_tensors(job: Job) -> Tensors:
-    try:
-        return job.base.tensors if job.base else {}
-    except Error as error:
-        job.notes.warn(f"The weights of --model could not be used to check the names: {error}")
-        return {}
+    return Search(as_published(weights), config, circumstances, knowledge.base)
 
 
 def _unchecked(weights: Weights, job: Job) -> Weights:
@@ -137,11 +128,15 @@ def _unchecked(weights: Weights, job: Job) -> Weights:
         )
     if config is None:
         return replace(weights, verdict=f"{verdict.NOT_CHECKED}: there is no config.json.")
-    if config.has_own_code:
+    if config.library is Library.DIFFUSERS:
+        reason = f"no weights of --model and no installed diffusers show what {config.class_name} has"
+    elif config.library is Library.OTHER:
+        reason = "config.json is of another library, and no weights of --model show what the model has"
+    elif config.has_own_code:
         reason = f"{config.class_name} is defined by code beside its config, which --trust-remote-code would run"
     else:
         reason = f"neither the built-in table nor an installed transformers knows {config.class_name or 'its class'}"
-    if job.options.names == "hub":
+    if job.options.names == "hub" and config.library is Library.TRANSFORMERS:
         config = unknown.with_vocabulary_of(weights.tensors, config)
     return replace(weights, config=config, verdict=f"{verdict.NOT_CHECKED}: {reason}.")
 
@@ -175,6 +170,11 @@ def _tell_decisions(fit: Fit, weights: Weights, job: Job) -> None:
 def _config_for(fit: Fit) -> Config:
     config, name = fit.config, fit.architecture.name
     is_named = config.class_name == name or (not config.class_name and config.beside_checkpoint)
-    if is_named or fit.comparison.is_another_model or not name.isidentifier():
+    if (
+        is_named
+        or config.library is not Library.TRANSFORMERS
+        or fit.comparison.is_another_model
+        or not name.isidentifier()
+    ):
         return config
     return config.with_field(("architectures",), [name])

@@ -5,17 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from fsdpconv.errors import UnsupportedError
-from fsdpconv.model import side_files
-from fsdpconv.model.base_model import BaseModel
+from fsdpconv.errors import Error, UnsupportedError
+from fsdpconv.model import pipelines, side_files
+from fsdpconv.model.base_model import BaseModel, find_base
 from fsdpconv.model.config import Config
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.options import Options, Sources, source_list
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.subtrees import select
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural
 
 
@@ -34,7 +36,16 @@ class Job:
     @cached_property
     def base(self) -> BaseModel | None:
         """Not looked up until a step needs it, since that may take the network."""
-        return None if self.options.model is None else BaseModel(self.options.model, self.open_files)
+        if self.options.model is None:
+            return None
+        base = find_base(self.options.model, self.open_files)
+        if pipelines.is_pipeline(base.folder):
+            stored = select(self.checkpoint, self.options.key, self.candidate, Notes(quiet=True)).named()
+            base = pipelines.component_for(base, stored)
+            self.notes.tell(
+                f"The checkpoint is of the pipeline's {base.subfolder}, so the result stands for that folder."
+            )
+        return base
 
     @cached_property
     def folders(self) -> list[side_files.Folder]:
@@ -46,7 +57,15 @@ class Job:
         name = self.options.tokenizer
         if name is None:
             return None
-        return side_files.Folder(BaseModel(name, self.open_files, "--tokenizer").folder, name, beside_checkpoint=False)
+        return side_files.Folder(find_base(name, self.open_files, "--tokenizer").folder, name, beside_checkpoint=False)
+
+    def base_tensors(self) -> Tensors:
+        """For comparing with, where the job can do without them."""
+        try:
+            return self.base.tensors if self.base else {}
+        except Error as error:
+            self.notes.warn(f"The weights of --model could not be used to check the names: {error}")
+            return {}
 
     def home_of(self, config: Config) -> side_files.Folder | None:
         return None if config.is_embedded else side_files.home_of(config, self.folders)

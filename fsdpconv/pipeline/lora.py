@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.fit.authorities import InstalledTransformers
-from fsdpconv.fit.fit import Circumstances
-from fsdpconv.fit.knowledge import find_fit
-from fsdpconv.fit.search import Search
+from fsdpconv.pipeline import adapter
 from fsdpconv.pipeline.base import required_base
 from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.knowledge import knowledge_of
 from fsdpconv.pipeline.weights import Kind, Lora, Weights
 from fsdpconv.tensors.lazy import Tensors
-from fsdpconv.transforms.lora import merge
-from fsdpconv.transforms.lora.adapter import adapter_tensors
+from fsdpconv.text import plural, some
+from fsdpconv.transforms.lora import foundation, merge
+from fsdpconv.transforms.lora.methods import has_adapters
+from fsdpconv.transforms.lora.model import find_adapted_model
 from fsdpconv.transforms.lora.settings import find_settings
-from fsdpconv.transforms.lora.split import has_adapters, split_peft
+from fsdpconv.transforms.lora.split import require_shared_rank, split_peft
 
 
 def apply_lora(weights: Weights, job: Job) -> Weights:
@@ -25,23 +25,32 @@ def apply_lora(weights: Weights, job: Job) -> Weights:
         return weights
     if options.lora == "keep":
         return replace(weights, kind=Kind.PEFT_STATE)
-    file = job.open_files.place(options.lora_config) if options.lora_config else None
-    lora = Lora(split_peft(weights.tensors), find_settings(job.folders, file, options.lora_alpha))
+    lora = _understood(weights, job)
     weights = replace(weights, lora=lora).decided_by(lora.settings.fields)
     if options.lora == "adapter" or (options.lora == "auto" and not lora.tensors.holds_base):
-        adapter = adapter_tensors(lora.tensors, lora.settings, weights.config)
-        stored_names = {tensor: name for name, tensor in weights.tensors.items()}
-        origins = {name: (name, stored_names[tensor]) for name, tensor in adapter.items()}
-        return replace(weights, tensors=adapter, origins=origins, kind=Kind.ADAPTER)
+        return adapter.take_out(weights, lora, job)
     return _merged(weights, lora, job)
 
 
 def confirm_lora(weights: Weights, job: Job) -> Weights:
     """The scale is asked for only now, since names and shapes can be worked out without it."""
-    if weights.lora:
-        weights.lora.settings.tell_scales(weights.lora.tensors, job.notes)
-        if weights.kind is Kind.MODEL:
-            merge.report_merge(weights.lora.tensors, job.notes)
+    if weights.lora is None:
+        return weights
+    peft, settings, _, placements = weights.lora
+    if weights.kind is Kind.ADAPTER:
+        scales = adapter.scales(weights.lora)
+    else:
+        scales = {settings.scale(each.known_as, each.rank) for each in placements}
+    formula = "alpha / sqrt(r)" if settings.fields.get("use_rslora") else "alpha / r"
+    shown = f" {some(f'{scale:g}' for scale in sorted(scales))}" if scales else ""
+    assumed = "" if settings.is_complete else " If it was trained with rsLoRA or alpha patterns, use --lora-config."
+    job.notes.tell(f"LoRA scale{shown} ({formula}), from {settings.origin}.{assumed}")
+    if weights.kind is Kind.MODEL:
+        job.notes.tell(f"Merged LoRA into {plural(len(placements), 'weight')}.")
+        if not any(map(merge.has_trained, peft.targets)):
+            job.notes.warn(
+                "The LoRA update is zero everywhere, as before training: the merged weights equal the base model's."
+            )
     return weights
 
 
@@ -53,28 +62,64 @@ def _object_to_lora_options(job: Job) -> None:
         job.notes.warn(f"{job.candidate} holds no LoRA tensors, so nothing is merged.")
 
 
+def _understood(weights: Weights, job: Job) -> Lora:
+    file = job.open_files.place(job.options.lora_config) if job.options.lora_config else None
+    settings = find_settings(job.folders, file, job.options.lora_alpha)
+    peft = split_peft(weights.tensors)
+    if not settings.fields.get("use_bdlora"):  # Its factors are block-diagonal, and stored without their zeros.
+        for target in peft.targets:
+            require_shared_rank(target)
+    knowledge = knowledge_of(weights, job)
+    task = settings.fields.get("task_type")
+    model = find_adapted_model(peft, knowledge.config, task, knowledge.authorities()) if knowledge else None
+    wrapper = min(peft.wrappers) if peft.wrappers else model.prefix.removed if model else ""
+    return Lora(peft, replace(settings, wrapper=wrapper), model)
+
+
 def _merged(weights: Weights, lora: Lora, job: Job) -> Weights:
-    peft, settings = lora
-    merge.refuse_unmergeable(settings, holds_base=peft.holds_base)
-    base: Tensors = {}
-    if not peft.holds_base:
-        model = required_base(job, "--lora merge")
-        base = _as_trained(model.tensors, peft.model_names, weights, job)
-        weights = weights.decided_by(model.identity())
-    tensors = merge.merge(peft, settings, weights.config, base)
-    origins = {name: (name, *peft.stored_names.get(name, ())) for name in tensors}
-    return replace(weights, tensors=tensors, origins=origins)
+    peft, settings, model, _ = lora
+    is_quantized = peft.holds_base and bool(foundation.packed_tensors(peft))
+    has_trained_base = peft.holds_base and not is_quantized
+    merge.refuse_unmergeable(peft, settings, has_trained_base=has_trained_base)
+    tensors = peft.base
+    if not has_trained_base:
+        base = required_base(job, "Merging into a quantized checkpoint" if is_quantized else "--lora merge")
+        weights = weights.decided_by(base.identity())
+        respelled = model.respelled(base.tensors) if model else base.tensors
+        if is_quantized:
+            tensors = foundation.unquantized(peft, respelled)
+        else:
+            tensors = foundation.overlaid(_of_the_class(respelled, weights, lora), peft, settings, model)
+    placements = merge.place(tensors | peft.saved, peft, settings, model)
+    tensors = merge.merge(tensors | peft.saved, placements, peft, settings, model)
+    if is_quantized:
+        job.notes.tell(
+            f"The checkpoint's base weights are quantized, so LoRA was merged into the unquantized ones of "
+            f"{job.options.model}. The outputs differ from those in training by the error of quantization."
+        )
+    origins = {name: (name, *peft.origins_of(name)) for name in tensors}
+    weights = _as_class_of_the_task(weights, lora, job)
+    return replace(weights, tensors=tensors, origins=origins, lora=lora._replace(placements=placements))
 
 
-def _as_trained(base: Tensors, adapted: list[str], weights: Weights, job: Job) -> Tensors:
-    """The base model's weights as they are published or as they are in memory, whichever the adapter names."""
-    if weights.config is None:
+def _is_of_another_class(weights: Weights, lora: Lora) -> bool:
+    config, model = weights.config, lora.model
+    return bool(config and config.class_name and model and model.architecture.name != config.class_name)
+
+
+def _of_the_class(base: Tensors, weights: Weights, lora: Lora) -> Tensors:
+    """A classifier that was started from a language model has no use for that one's head."""
+    if lora.model is None or not _is_of_another_class(weights, lora):
         return base
-    search = Search(base, weights.config, Circumstances(saved_by_transformers=True), base)
-    installed = InstalledTransformers(None, trust_remote_code=False)
-    fit = find_fit(search, installed, str(job.options.model))
-    if fit is None:
-        return base
-    in_memory = {number: forms.memory for number, forms in enumerate(fit.spelling.vocabulary.forms)}
-    spellings = [base, fit.spelling.naming(in_memory, modernise=True).to_published(base).tensors]
-    return max(spellings, key=lambda tensors: sum(name in tensors for name in adapted))
+    return {name: tensor for name, tensor in base.items() if name in lora.model.shapes}
+
+
+def _as_class_of_the_task(weights: Weights, lora: Lora, job: Job) -> Weights:
+    """The tensors of a token classifier may be a sequence classifier's too, but PEFT's task tells them apart."""
+    config, model, task = weights.config, lora.model, lora.settings.fields.get("task_type")
+    if not (config and model and task and task == model.task and _is_of_another_class(weights, lora)):
+        return weights
+    if any(setting.startswith("architectures") for setting in job.options.set_config):
+        return weights
+    job.notes.tell(f"The adapter's task is {task}, so the class is {model.architecture.name}.")
+    return replace(weights, config=config.with_field(("architectures",), [model.architecture.name]))

@@ -10,6 +10,7 @@ from fsdpconv.tensors.stored import plan_reads
 
 def require_readable(weights: Weights, job: Job) -> Weights:
     spot_check(weights.tensors.values())
+    spot_check(weights.embedding.tensors.values() if weights.embedding else ())
     if job.open_files.has_remote:
         plan_reads(weights.tensors.values())
     if damage := job.checkpoint.partial_damage:

@@ -5,7 +5,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fsdpconv.containers.unpickler import collector_paused
-from fsdpconv.pipeline import base, edits, finishing, fitting, flat, lora, naming, soundness, stored, ties
+from fsdpconv.pipeline import (
+    adapter,
+    base,
+    edits,
+    embedder,
+    finishing,
+    fitting,
+    flat,
+    lora,
+    naming,
+    soundness,
+    stored,
+    ties,
+)
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 
@@ -32,6 +45,7 @@ STEPS = (
     Step(flat.cut_flat_parameters, _MODELS),
     # The tensors that the user asked for, under the names that they will be written with.
     Step(edits.exclude_stored, _ANYTHING),
+    Step(embedder.set_modules_aside, _MODELS),
     Step(lora.apply_lora, _MODELS),
     Step(edits.edit_stored, _ANYTHING),
     Step(naming.recognise_names, _MODELS),
@@ -45,9 +59,11 @@ STEPS = (
     Step(soundness.refuse_fragments, _TRAINED),
     Step(soundness.compare_copies, _ANYTHING),
     Step(fitting.hold_against_model, _MODELS),
+    Step(adapter.hold_adapter_against_model, (Kind.ADAPTER,)),
     Step(lora.confirm_lora, _TRAINED),
     # As they will be written.
     Step(ties.drop_tied_copies, _MODELS),
+    Step(embedder.bring_modules_back, _TRAINED),
     Step(finishing.cast, _ANYTHING),
     Step(finishing.update_config, (Kind.MODEL, Kind.PEFT_STATE)),
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError, UnsupportedError
 from fsdpconv.model import side_files
-from fsdpconv.model.config import parse_setting
+from fsdpconv.model.config import Config, Library, parse_setting
 from fsdpconv.model.embedded import embedded_config
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Patterns, Weights
@@ -58,15 +58,30 @@ def require_whole_checkpoint(weights: Weights, job: Job) -> Weights:
 
 
 def find_config(weights: Weights, job: Job) -> Weights:
-    """One beside the weights, or else one inside the checkpoint, or else the base model's."""
-    beside = [folder for folder in job.folders if folder.beside_checkpoint]
-    config = (
-        side_files.find_config(beside, job.notes)
-        or embedded_config(job.checkpoint, str(job.candidate))
-        or side_files.find_config([folder for folder in job.folders if folder not in beside], job.notes)
-    )
+    config = _nearest_config(job)
     if config is None and job.options.set_config:
         raise AmbiguousError("--set-config has no config.json to change. Name the base model with --model.")
     for setting in job.options.set_config:
         config = config and config.with_field(*parse_setting(setting))
     return replace(weights, config=config).decided_by(config and config.original)
+
+
+def _nearest_config(job: Job) -> Config | None:
+    """One beside the weights, or else one inside the checkpoint, or else the base model's."""
+    strangers = []
+    for config in side_files.configs_in([folder for folder in job.folders if folder.beside_checkpoint]):
+        if config.library is not Library.OTHER:
+            return config
+        strangers.append(config)
+    further = embedded_config(job.checkpoint, str(job.candidate))
+    further = further or side_files.find_config([folder for folder in job.folders if not folder.beside_checkpoint])
+    # Runs call their own settings config.json too. One that is a model's has much in common with its base model's.
+    for config in strangers:
+        if further is None or (further.library is Library.OTHER and _are_alike(config, further)):
+            return config
+        job.notes.tell(f"Ignored config.json in {config.origin}: it has no model_type, so it is not the model's.")
+    return further
+
+
+def _are_alike(first: Config, second: Config) -> bool:
+    return 2 * len(first.fields.keys() & second.fields.keys()) > len(second.fields)

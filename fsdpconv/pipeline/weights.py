@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -11,10 +11,13 @@ from fsdpconv.fit.fit import Fit
 from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.flat.units import Unit
 from fsdpconv.model.config import Config
+from fsdpconv.model.embedder import Embedder
 from fsdpconv.names.naming import PUBLISHED, Naming
 from fsdpconv.readers.subtrees import Selection
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import Outline, Tensors
+from fsdpconv.transforms.lora.model import AdaptedModel
+from fsdpconv.transforms.lora.placement import Placement
 from fsdpconv.transforms.lora.settings import Settings
 from fsdpconv.transforms.lora.split import PeftTensors
 
@@ -42,6 +45,20 @@ class Patterns(NamedTuple):
 class Lora(NamedTuple):
     tensors: PeftTensors
     settings: Settings
+    model: AdaptedModel | None
+    """None if it is not known."""
+    placements: Sequence[Placement] = ()
+    """Of a merge."""
+
+
+class Embedding(NamedTuple):
+    """What a sentence-transformers model has besides its transformer."""
+
+    embedder: Embedder
+    tensors: Tensors
+    origins: Mapping[str, tuple[str, ...]]
+    is_certain: bool
+    """Whether the checkpoint itself is of such a model, and not only its base."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +84,7 @@ class Weights:
     layout: FlatLayout | None = None
     """What the units were cut by, in flat order."""
     lora: Lora | None = None
+    embedding: Embedding | None = None
     left_out: Tensors = field(default_factory=dict)
     """What the user's patterns have removed, under the names that the tensors have now."""
     fit: Fit | None = None
@@ -74,6 +92,10 @@ class Weights:
     verdict: str = ""
     """One line on which class opens the result."""
     steps_done: int = 0
+
+    @property
+    def embedder(self) -> Embedder | None:
+        return self.embedding.embedder if self.embedding else None
 
     def origins_of(self, name: str) -> tuple[str, ...]:
         return self.origins.get(name, (name,))

@@ -4,38 +4,22 @@ from __future__ import annotations
 
 import posixpath
 import threading
-import time
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from fsdpconv.errors import SourceError, UnsupportedError, missing_extra
+from fsdpconv.storage import hub
 from fsdpconv.storage.base import Place, SourceFile
+from fsdpconv.storage.retries import retried
 
-_T = TypeVar("_T")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "mtime")
-_RETRY_DELAYS = (0.2, 0.5, 1.5, 4.0)
 _CACHE_BYTES = 256 << 20
 _PAGE_BYTES = 8 << 20
 _SMALL_RANGE = 1 << 20
-
-
-def _retried(url: str, request: Callable[[], _T]) -> _T:
-    delays = list(_RETRY_DELAYS)
-    while True:
-        try:
-            return request()
-        except FileNotFoundError:
-            raise
-        except Exception as error:  # Each backend has exception classes of its own.
-            hopeless = isinstance(error, PermissionError) or "Credentials" in type(error).__name__
-            if hopeless or not delays:
-                advice = "Check your credentials." if hopeless else "Check the network, then run again with --resume."
-                raise SourceError(f"Cannot read {url}: {error or type(error).__name__}. {advice}") from error
-            time.sleep(delays.pop(0))
 
 
 class RemoteFiles:
@@ -137,13 +121,18 @@ class RemoteFile(SourceFile):
 
     def fetch(self, start: int, stop: int) -> bytes:
         def request() -> bytes:
-            data: bytes = self._place.system.cat_file(self._place.path, start=start, end=stop)
+            system, path = self._place.system, self._place.path
+            data: bytes = (
+                hub.fetch(system, path, start, stop)
+                if hub.serves(system)
+                else system.cat_file(path, start=start, end=stop)
+            )
             if len(data) != stop - start:
                 raise OSError(f"the server sent {len(data):,} bytes where {stop - start:,} were asked for")
             return data
 
         try:
-            return _retried(self.label, request)
+            return retried(self.label, request)
         except FileNotFoundError as error:
             raise self.changed() from error
 
@@ -151,6 +140,8 @@ class RemoteFile(SourceFile):
         self._place.system.invalidate_cache()
 
     def require_unchanged(self) -> None:
+        if hub.is_pinned(self._place.system, self._place.path):
+            return
         self._place.parent.listing()  # fsspec keeps it, so one request answers for every file in the folder.
         info = self._place.info()
         if info is None or self._version(info) != self.version:
@@ -173,7 +164,7 @@ class RemotePlace(Place):
 
     def info(self) -> dict[str, Any] | None:
         try:
-            return _retried(str(self), lambda: dict(self.system.info(self.path)))
+            return retried(str(self), lambda: dict(self.system.info(self.path)))
         except FileNotFoundError:
             return None
 
@@ -185,7 +176,7 @@ class RemotePlace(Place):
 
     def listing(self) -> tuple[list[str], list[str]]:
         try:
-            entries = _retried(str(self), lambda: list(self.system.ls(self.path, detail=True)))
+            entries = retried(str(self), lambda: list(self.system.ls(self.path, detail=True)))
         except FileNotFoundError:
             return [], []
         kinds = {

@@ -73,6 +73,7 @@ def _add_class(entry, model_type, kind, harmless):
         "head": observed.head,
         "ignored": observed.ignored,
         "unpublishable": observed.unpublishable,
+        "transposed_experts": observed.has_transposed_experts,
     }
     about = {key: value for key, value in about.items() if value} | ({} if observed.can_untie else {"can_untie": False})
     entry["classes"][kind.__name__] = about | {"facts": _pooled(entry["facts"], facts, observed.base_prefix)}

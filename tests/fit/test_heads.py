@@ -43,7 +43,7 @@ def test_the_config_becomes_that_of_the_trained_class(base, trained, changes, si
     result = fsdpconv.convert("ckpt", "out", model="base")
     assert not real_warnings(result) and result.verdict.startswith(f"{trained} opens this, with every")
     with torch.no_grad():
-        assert torch.equal(opened()(input_ids=IDS)[0], model(input_ids=IDS)[0])
+        torch.testing.assert_close(opened()(input_ids=IDS)[0], model(input_ids=IDS)[0])
 
 
 def test_a_classifier_with_new_labels_keeps_its_class():

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from fsdpconv.fit import table
-from fsdpconv.model.base_model import _SMALL_FILES
+from fsdpconv.model.hub_model import SMALL_FILES
 from tests.support.common import ROOT
 
 _ADVICE = "The table is stale. Run: python -m scripts.model_table"
@@ -28,4 +28,4 @@ def test_the_generator_still_gives_it(model_type):
 
 def test_every_declared_tokenizer_file_is_fetched_from_the_hub():
     for name in table.header()["tokenizer_files"]:
-        assert any(fnmatch.fnmatch(name, pattern) for pattern in _SMALL_FILES), name
+        assert any(fnmatch.fnmatch(name, pattern) for pattern in SMALL_FILES), name

@@ -47,7 +47,7 @@ def s3(monkeypatch):
     settings = {"endpoint_url": endpoint, "key": "testing", "secret": "testing", "config_kwargs": once}
     monkeypatch.setitem(fsspec.config.conf, "s3", settings)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    monkeypatch.setattr("fsdpconv.storage.remote._RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr("fsdpconv.storage.retries._RETRY_DELAYS", (0, 0, 0))
     client = boto3.client("s3", endpoint_url=endpoint, **CREDENTIALS)
     client.create_bucket(Bucket=bucket)
 

@@ -44,7 +44,14 @@ FAMILIES = {
     "qwen2_moe": lambda: language_model("qwen2_moe", num_experts=3, shared_expert_intermediate_size=6, **EXPERTS),
     "qwen3_moe": lambda: language_model("qwen3_moe", num_experts=11, **EXPERTS),
     "deepseek_v3": lambda: language_model(
-        "deepseek_v3", n_routed_experts=4, first_k_dense_replace=1, n_group=1, topk_group=1, **EXPERTS, **LATENT
+        "deepseek_v3",
+        num_key_value_heads=4,
+        n_routed_experts=4,
+        first_k_dense_replace=1,
+        n_group=1,
+        topk_group=1,
+        **EXPERTS,
+        **LATENT,
     ),
     "llava": lambda: vision_model(
         "llava", SIZES | {"model_type": "llama"}, TOWER | {"model_type": "clip_vision_model"}

@@ -11,9 +11,9 @@ import transformers
 import fsdpconv
 from tests.support.common import assert_same, language_model, load_strictly, logits, randomize, read_folder, save_dcp
 from tests.support.families import FAMILIES, publish
+from tests.support.peft_runs import QV, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-QV = ["q_proj", "v_proj"]
 CONV1D = {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}
 VARIANTS = {
     "plain": ({}, {"target_modules": QV}),
@@ -32,20 +32,6 @@ VARIANTS = {
     "fan_in_fan_out": ({"kind": "gpt2"}, CONV1D),
     "dora on conv1d": ({"kind": "gpt2"}, CONV1D | {"use_dora": True}),
 }
-
-
-def train(base, **settings):
-    """Saves the base model, the whole PeftModel, and the adapter alone as the Trainer stores it."""
-    base.save_pretrained("base")
-    model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 3, "lora_alpha": 7} | settings)).eval()
-    generator = torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-            parameter += torch.randn(parameter.shape, generator=generator).to(parameter.dtype) * 0.1
-    model.save_pretrained("saved")
-    save_dcp({"model": model.state_dict()}, "whole")
-    save_dcp({"model": read_folder("saved")}, "alone")
-    return model
 
 
 def with_adapter(folder):
@@ -127,7 +113,7 @@ def test_what_cannot_be_merged_exactly_is_refused_by_name():
     model.add_adapter("second", peft.LoraConfig(target_modules=QV))
     save_dcp(model.state_dict(), "several")
     Path("pissa.json").write_text('{"lora_alpha": 7, "init_lora_weights": "pissa"}')
-    for source, word in (("quantized", "quantized"), ("several", "default, second"), ("alone", "pissa")):
+    for source, word in (("quantized", "unquantized"), ("several", "default, second"), ("alone", "pissa")):
         with pytest.raises(fsdpconv.UnsupportedError, match=f"{word}.*--lora keep"):
             fsdpconv.convert(source, "out", model="base", lora="merge", lora_config="pissa.json")
     fsdpconv.convert("several", "out", lora="adapter", lora_alpha=7, exclude="*.second*")

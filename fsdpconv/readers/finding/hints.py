@@ -8,13 +8,17 @@ from fsdpconv.readers.subtrees import OPTIMIZER
 # optimizer_0, rng_state_*.pth, training_args.bin, meta.pt
 _TRAINING_STATE = re.compile(
     r"(^|[_.-])(optim|optimizers?|schedulers?|rng|random_states?|extra_state|training_args|scaler|sampler|"
-    r"data_?loader|custom_checkpoint|dl_state_dict)([_.0-9*-]|$)|^(meta|common|data|data_\*|train_params)\.pt$",
+    r"data_?loader|custom_checkpoint|dl_state_dict|(pre|post)processor)([_.0-9*-]|$)|^(meta|common|data|data_\*|train_params)\.pt$",
     re.IGNORECASE,
 )
 # checkpoint-500, global_step_10, or a bare number
 _STEP = re.compile(r"(checkpoint|ckpt|step|epoch|iter|iteration|^)[-_=]?[0-9]+", re.IGNORECASE)
 # model.safetensors, pytorch_model-*-of-00003.bin, consolidated.00.pth
-_CONSOLIDATED = re.compile(r"(pytorch_|adapter_|full_)?model(_fsdp|_state_dict)?(-\*[-of0-9]*)?\.\w+|consolidated\b.*")
+_CONSOLIDATED = re.compile(
+    r"((diffusion_)?pytorch_|adapter_|full_)?model(_fsdp|_state_dict)?(-\*[-of0-9]*)?\.\w+|consolidated\b.*"
+)
+# Other forms of the weights that lie beside them: diffusers' variants, and its spelling of an adapter.
+_BY_PRODUCT = re.compile(r"diffusion_pytorch_model\.(b?fp?16|non_ema)\b.*|pytorch_lora_weights\.safetensors")
 
 
 def names_a_step(name: str) -> bool:
@@ -42,3 +46,7 @@ def is_named_as_optimizer(candidate: Candidate) -> bool:
 def is_named_as_consolidated(candidate: Candidate) -> bool:
     """Whether it has one of the names that trainers give to a gathered copy of the weights."""
     return _CONSOLIDATED.fullmatch(candidate.pattern) is not None
+
+
+def is_named_as_by_product(candidate: Candidate) -> bool:
+    return not candidate.named and _BY_PRODUCT.fullmatch(candidate.pattern) is not None

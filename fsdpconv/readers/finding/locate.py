@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fsdpconv.errors import AmbiguousError, Error
 from fsdpconv.notes import Notes
 from fsdpconv.readers.finding.hints import (
+    is_named_as_by_product,
     is_named_as_consolidated,
     is_named_as_optimizer,
     is_named_as_state,
@@ -53,6 +54,9 @@ def _optimizers_asked_for(found: list[Candidate], key: str | None) -> list[Candi
 
 def _likely_weights(found: list[Candidate]) -> list[Candidate]:
     rivals = [candidate for candidate in found if not is_named_as_state(candidate)] or found
+    # A trainer's sharded folder lies one level below the files that it writes besides.
+    homes = {r.subpath[:-1] if r.whole_folder else r.subpath for r in rivals if not is_named_as_by_product(r)}
+    rivals = [rival for rival in rivals if not (is_named_as_by_product(rival) and rival.subpath in homes)]
     if len(rivals) == 1 or sum(candidate.sharded for candidate in rivals) > _MOST_OPENED:
         return rivals
     return [candidate for candidate in rivals if _holds_weights(candidate)] or rivals[:1]

@@ -1,72 +1,81 @@
-"""An adapter as PEFT saves it."""
+"""An adapter's tensors as PEFT saves them."""
 
-from collections import Counter
 from collections.abc import Collection
-from typing import Any
 
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.tensors.computed import Cast
+from fsdpconv.tensors.dtypes import BF16, F16, F32
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.tensors.stored import files_behind
+from fsdpconv.transforms.lora.model import AdaptedModel
 from fsdpconv.transforms.lora.settings import Settings
-from fsdpconv.transforms.lora.split import PREFIX, PeftTensors
+from fsdpconv.transforms.lora.split import TOKENS, PeftTensors, is_of_vocabulary
 
-_TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
+_SAMPLE_ELEMENTS = 1 << 12
 
 
-def adapter_tensors(peft: PeftTensors, settings: Settings, config: Config | None) -> Tensors:
-    tensors = {f"{name}.{part}": t for name, target in peft.targets.items() for part, t in target.factors.items()}
-    bias, everything = settings.fields.get("bias"), not peft.holds_base
-    embedding = roles.main_embedding(peft.base)
-    resized = config and embedding and config.number("vocab_size") not in (None, peft.base[embedding].shape[0])
-    for name, tensor in peft.base.items():
+def adapter_tensors(
+    peft: PeftTensors, settings: Settings, model: AdaptedModel | None, whole: Collection[str]
+) -> Tensors:
+    """`whole` names the base weights that go along. The names lack PEFT's prefix, and still have any wrapper's."""
+    tensors = {f"{target.path}.{part}": tensor for target in peft.targets for part, tensor in target.factors.items()}
+    tensors |= {peft.base_paths.get(name, name): peft.base[name] for name in whole}
+    for module, rows in peft.tokens.items():
+        # A tied head shares the embedding's rows, and PEFT saves them once.
+        is_tied_copy = (
+            model
+            and f"{module}.weight" == model.head
+            and isinstance(settings.fields.get("trainable_token_indices"), list)
+        )
+        if settings.token_indices(module) is not None and not is_tied_copy:
+            tensors[f"{module}.{TOKENS}"] = rows
+    return tensors | peft.saved
+
+
+def declared_companions(
+    peft: PeftTensors, settings: Settings, model: AdaptedModel | None, config: Config | None
+) -> list[str]:
+    """The base weights that PEFT itself would save with the adapter."""
+    if not peft.holds_base:
+        return list(peft.base)
+    bias, vocabulary = settings.fields.get("bias"), _vocabulary_tensors(peft, model)
+    embedding = model.embedding if model else roles.main_embedding(peft.base)
+    stated = config and config.number("vocab_size")
+    is_resized = embedding in peft.base and stated not in (None, peft.base[str(embedding)].shape[0])
+    names = []
+    for name in peft.base:
         module, _, leaf = name.rpartition(".")
-        targeted = module in peft.targets
-        of_vocabulary = roles.is_embedding(f"{module}.weight") or roles.is_head(f"{module}.weight")
-        trained_bias = leaf == "bias" and (bias == "all" or (bias == "lora_only" and targeted))
-        if everything or trained_bias or (of_vocabulary and (targeted or resized)):
-            tensors[f"{module}.base_layer.{leaf}" if targeted else name] = tensor
-    return {PREFIX + name: tensor for name, tensor in (tensors | peft.saved).items()}
+        is_targeted = module in peft.adapted_modules
+        is_trained_bias = leaf == "bias" and (bias == "all" or (bias == "lora_only" and is_targeted))
+        if is_trained_bias or (f"{module}.weight" in vocabulary and (is_targeted or is_resized)):
+            names.append(name)
+    return [name for name in names if name not in peft.saved]
 
 
-def adapter_config(
-    peft: PeftTensors, settings: Settings, config: Config | None, base_name: str | None
-) -> dict[str, Any]:
-    """The given settings, completed from the tensors."""
-    targets = peft.targets.values()
-    rank = Counter(target.rank for target in targets).most_common(1)[0][0]
-    fields: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": next(
-            (task for end, task in _TASKS.items() if config and "".join(config.architectures).endswith(end)), None
-        ),
-        "base_model_name_or_path": base_name,
-        "inference_mode": True,
-        "r": rank,
-        "rank_pattern": {target.name: target.rank for target in targets if target.rank != rank},
-        "target_modules": _target_modules(peft, config),
-        "modules_to_save": sorted(_saved_modules(peft)) or None,
-        "use_dora": any("lora_magnitude_vector" in target.factors for target in targets),
-    }
-    if any("lora_B.bias" in target.factors for target in targets):
-        fields["lora_bias"] = True
-    return fields | {key: value for key, value in settings.fields.items() if value is not None or key not in fields}
+def _vocabulary_tensors(peft: PeftTensors, model: AdaptedModel | None) -> set[str]:
+    if model and model.embedding:
+        return {model.embedding, model.head or model.embedding}
+    return set(filter(is_of_vocabulary, peft.base))
 
 
-def _saved_modules(peft: PeftTensors) -> Collection[str]:
-    if peft.holds_base:
-        return peft.saved_modules
-    plain = {name.removesuffix(".weight") for name in peft.base if name.endswith(".weight")}
-    return peft.saved_modules | (plain - peft.targets.keys())
+def unlike_base(own: Tensors, base: Tensors) -> list[str]:
+    """The weights that are not the base model's, by their first values. A remote matrix is not worth a request."""
+    names = []
+    for name, tensor in own.items():
+        other = base.get(name)
+        if other is None or other.shape != tensor.shape:
+            names.append(name)
+        elif len(tensor.shape) < 2 or not any(file.remote for file in files_behind(other)):
+            names += [] if _start_alike(tensor, other) else [name]
+    return names
 
 
-def _target_modules(peft: PeftTensors, config: Config | None) -> list[str]:
-    """Short names, unless they would also match modules that have no adapter."""
-    leaves = {name.rpartition(".")[2] for name in peft.targets}
-    if peft.holds_base:
-        modules = {name.removesuffix(".weight") for name in peft.base if name.endswith(".weight")}
-        exact = all(name in peft.targets for name in modules if name.rpartition(".")[2] in leaves)
-    else:
-        layers = config.number("num_hidden_layers", "n_layer") if config and config.text is config.fields else None
-        counts = Counter(name.rpartition(".")[2] for name in peft.targets if roles.layer_of(name) is not None)
-        exact = all(count == layers for count in counts.values())
-    return sorted(leaves if exact else peft.targets)
+def _start_alike(first: LazyTensor, second: LazyTensor) -> bool:
+    """A run may have loaded the base model in another dtype, and saved it in a third."""
+    count = min(first.numel, _SAMPLE_ELEMENTS)
+    if not (first.dtype.castable and second.dtype.castable):
+        return first.dtype is not second.dtype or first.read(0, count) == second.read(0, count)
+    ours = Cast(first, F32).read(0, count)
+    rounded = (Cast(Cast(second, dtype), F32) for dtype in (F32, BF16, F16))
+    return any(ours == theirs.read(0, count) for theirs in rounded)

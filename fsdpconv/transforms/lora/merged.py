@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from fsdpconv.tensors.dtypes import F32
-from fsdpconv.tensors.lazy import LazyTensor
-from fsdpconv.transforms.lora.split import Target
+from fsdpconv.tensors.lazy import LARGE_BLOCK, LazyTensor
+from fsdpconv.transforms.lora.placement import Placement
 
 if TYPE_CHECKING:
     from fsdpconv.tensors.numeric import Array
@@ -23,71 +26,120 @@ def _floats(tensor: LazyTensor, start: int = 0, count: int | None = None) -> Arr
     return numeric.values(tensor, start, count).astype("<f4", copy=False)
 
 
+@dataclass
+class _Factors:
+    """The update of expert e is scale * left[e] @ right[e]. A plain layer is one expert."""
+
+    left: Array
+    right: Array
+    scale: float
+    magnitude: Array | None
+
+
 class MergedWeight(LazyTensor):
     """W + scale * B @ A in fp32, and for DoRA each output feature rescaled to its magnitude.
 
     Tiles are fixed, so that the result does not depend on which ranges are asked for, or by how many threads.
     """
 
-    __slots__ = ("_column_norms", "base", "scale", "target", "transposed")
+    __slots__ = ("_column_norms", "_loaded", "_lock", "_rows", "_width", "base", "placement", "scale")
 
-    def __init__(self, base: LazyTensor, target: Target, scale: Callable[[], float], *, transposed: bool) -> None:
+    def __init__(self, base: LazyTensor, placement: Placement, scale: Callable[[], float]) -> None:
         super().__init__(F32, base.shape)
-        self.base, self.target, self.scale, self.transposed = base, target, scale, transposed
+        self.base, self.placement, self.scale = base, placement, scale
+        is_stack = len(base.shape) == 3 and len(placement.target.down.shape) == 2
+        self._rows = base.shape[is_stack]
+        self._width = base.numel // max(1, placement.experts * self._rows)
+        self._lock = threading.RLock()
+        self._loaded: Callable[[], _Factors | None] = lambda: None
         self._column_norms: Array | None = None
 
     def inputs(self) -> Sequence[LazyTensor]:
-        return (self.base, *self.target.factors.values())
+        return (self.base, *self.placement.target.factors.values())
 
-    def _state(self) -> dict[str, Array]:
-        """Each thread keeps the factors of the one weight that it is working on, and its last tile."""
+    def _factors(self) -> _Factors:
+        """They stay in memory for as long as some thread's latest weight is this one."""
         if getattr(_threads, "owner", None) is not self:
-            down = _floats(self.target.down).reshape(self.target.rank, -1)
-            up = _floats(self.target.up).reshape(-1, self.target.rank)
-            left, right = (down.T, up.T) if self.transposed else (up, down)
-            _threads.state = {"left": left, "right": right, "scale": self.scale()}
-            if "lora_magnitude_vector" in self.target.factors:
-                _threads.state["magnitude"] = _floats(self.target.factors["lora_magnitude_vector"])
-            _threads.owner, _threads.tile = self, (-1, None)
-        state: dict[str, Array] = _threads.state
-        return state
+            _threads.factors, _threads.tile = None, (-1, None)
+            with self._lock:
+                _threads.factors = self._loaded() or self._load()
+                self._loaded = weakref.ref(_threads.factors)
+            _threads.owner = self
+        factors: _Factors = _threads.factors
+        return factors
 
-    def _sum(self, rows: slice) -> Array:
-        state = self._state()
-        total: Array = state["left"][rows] @ state["right"]
-        total *= state["scale"]
-        total += _floats(self.base, rows.start * total.shape[1], total.size).reshape(total.shape)
+    def _load(self) -> _Factors:
+        target, experts, rank = self.placement.target, self.placement.experts, self.placement.rank
+        # PEFT puts the experts one after the other in A's rows, but interleaves them in B's columns.
+        down = _floats(target.down).reshape(experts, rank, -1)
+        up = _floats(target.up).reshape(-1, rank, experts).transpose(2, 0, 1).copy()
+        left, right = (down.transpose(0, 2, 1), up.transpose(0, 2, 1)) if self.placement.is_transposed else (up, down)
+        return _Factors(left, right, self.scale(), _floats(target.magnitude) if target.magnitude else None)
+
+    def _tiles(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The ranges of elements that cover the given one. No tile reaches into a second expert."""
+        tile, expert = max(1, _TILE_ELEMENTS // self._width) * self._width, self._rows * self._width
+        start -= start % expert % tile
+        while start < stop:
+            yield start, (start := min(start + tile, start - start % expert + expert))
+
+    def _sum(self, first: int, base: Array) -> Array:
+        factors = self._factors()
+        expert, row = divmod(first // self._width, self._rows)
+        total: Array = factors.left[expert, row : row + len(base) // self._width] @ factors.right[expert]
+        total *= factors.scale
+        total += base.reshape(total.shape)
         return total
 
-    def _tile(self, first: int, height: int) -> Array:
+    def _tile(self, first: int, base: Array) -> Array:
         import numpy as np
 
-        state, rows = self._state(), slice(first, first + height)
-        if _threads.tile[0] != first:
-            with np.errstate(all="ignore"):
-                total = self._sum(rows)
-                if "magnitude" in state and not self.transposed:
-                    total *= (state["magnitude"][rows] / np.linalg.norm(total, axis=1))[:, None]
-                elif "magnitude" in state:
-                    if self._column_norms is None:
-                        tiles = (self._sum(slice(row, row + height)) for row in range(0, self.shape[0], height))
-                        squares = sum(np.square(tile, dtype=np.float64).sum(axis=0) for tile in tiles)
-                        self._column_norms = np.sqrt(squares).astype(np.float32)
-                    total *= state["magnitude"] / self._column_norms
-            _threads.tile = first, total
-        tile: Array = _threads.tile[1]
-        return tile.reshape(-1)
+        magnitude, row = self._factors().magnitude, first // self._width
+        with np.errstate(all="ignore"):
+            total = self._sum(first, base)
+            if magnitude is not None and self.placement.is_transposed:
+                total *= magnitude / self._norms_of_columns()
+            elif magnitude is not None:
+                total *= (magnitude[row : row + len(total)] / np.linalg.norm(total, axis=1))[:, None]
+        return total.reshape(-1)
+
+    def _norms_of_columns(self) -> Array:
+        import numpy as np
+
+        with self._lock:
+            if self._column_norms is None:
+                sums = (self._sum(first, base) for first, base in self._base_tiles(list(self._tiles(0, self.numel))))
+                squares = sum(np.square(total, dtype=np.float64).sum(axis=0) for total in sums)
+                self._column_norms = np.sqrt(squares).astype(np.float32)
+        return self._column_norms
+
+    def _base_tiles(self, tiles: list[tuple[int, int]]) -> Iterator[tuple[int, Array]]:
+        """A remote base is read many tiles at a time."""
+        from fsdpconv.tensors import numeric
+
+        size = self.base.dtype.size
+        batch = max(1, min(self.base.block_hint(), LARGE_BLOCK) // (_TILE_ELEMENTS * size))
+        for index in range(0, len(tiles), batch):
+            run = tiles[index : index + batch]
+            start = run[0][0]
+            raw = memoryview(self.base.read(start, run[-1][1] - start))
+            for first, stop in run:
+                values = numeric.decode(raw[(first - start) * size : (stop - start) * size], self.base.dtype)
+                yield first, values.astype("<f4", copy=False)
 
     def fill(self, start: int, out: memoryview) -> None:
         import numpy as np
 
-        target, width = np.frombuffer(out, "<f4"), self.numel // self.shape[0]
-        height = max(1, _TILE_ELEMENTS // width)
-        while len(target):
-            index, skipped = divmod(start, height * width)
-            run = self._tile(index * height, height)[skipped:][: len(target)]
-            target[: len(run)] = run
-            start, target = start + len(run), target[len(run) :]
+        self._factors()
+        target = np.frombuffer(out, "<f4")
+        tiles = list(self._tiles(start, start + len(target)))
+        # Ranges seldom end where tiles do, so the last one is kept for the next call.
+        kept = [_threads.tile] if tiles and tiles[0][0] == _threads.tile[0] else []
+        fresh = ((first, self._tile(first, base)) for first, base in self._base_tiles(tiles[len(kept) :]))
+        for first, tile in chain(kept, fresh):
+            run = tile[max(0, start - first) : start + len(target) - first]
+            target[max(0, first - start) :][: len(run)] = run
+            _threads.tile = first, tile
 
 
 class MergedBias(LazyTensor):

@@ -3,29 +3,43 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from functools import cached_property
 
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.model import roles
-from fsdpconv.readers.slices import module_path
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import some
+from fsdpconv.transforms.lora.methods import refuse_other_methods
 
 PREFIX = "base_model.model."
-_SIGN = re.compile(r"\.lora_(A|B|a|b|embedding_A|embedding_B)(\.|$)|\.base_layer\.|\.modules_to_save\.")
-# In memory an adapter's name follows each part; in adapter_model.safetensors it does not.
-_MATRIX = re.compile(r"(.+)\.(lora_[AB])(?:\.([^.]+))?\.(weight|bias)")
-_VECTOR = re.compile(r"(.+)\.(lora_embedding_[AB]|lora_magnitude_vector)(?:\.(?!weight$)([^.]+))?(?:\.weight)?")
-_SAVED = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
-_UNKNOWN = re.compile(r"\.(lora_\w+|ia3_l|trainable_tokens_\w+|token_adapter|hada_\w+|lokr_\w+|oft_\w+|vera_\w+)(\.|$)")
+TOKENS = "token_adapter.trainable_tokens_delta"
+_INNER = ".base_layer"
+# In memory an adapter's name is in each of these; in adapter_model.safetensors it is not.
+_FACTOR_PATTERNS = [
+    re.compile(r"(?P<module>.+)\.(?P<kind>lora_[AB])(\.(?P<adapter>[^.]+))?(?P<leaf>\.weight|\.bias)"),
+    re.compile(r"(?P<module>.+)\.(?P<kind>lora_monteclora_sampler)(\.(?P<adapter>[^.]+))?(?P<leaf>\.[^.]+)"),
+    re.compile(r"(?P<module>.+)\.(?P<kind>lora_\w+)(\.(?!weight$)(?P<adapter>[^.]+))?(\.weight)?(?P<leaf>)"),
+]
+_TOKENS = re.compile(rf"(.+)\.{TOKENS}(?:\.([^.]+))?")
+_SAVED = re.compile(r"(.+)\.modules_to_save\.(.+)")
+_FROZEN = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
 
 
 @dataclass
 class Target:
-    """One module's adapter. `factors` are named as in an adapter file, such as `lora_A.weight`."""
+    """The adapter of one module, or of one of its parameters. `factors` are named as in an adapter file."""
 
-    name: str
+    path: str
+    """The module's name. PEFT wraps it once more for each further parameter, which adds `.base_layer` each time."""
     factors: Tensors
+
+    @property
+    def name(self) -> str:
+        return self.path.replace(_INNER, "")
+
+    @property
+    def depth(self) -> int:
+        return self.path.count(_INNER)
 
     @property
     def is_embedding(self) -> bool:
@@ -40,100 +54,142 @@ class Target:
         return self.factors["lora_embedding_B" if self.is_embedding else "lora_B.weight"]
 
     @property
+    def magnitude(self) -> LazyTensor | None:
+        return self.factors.get("lora_magnitude_vector")
+
+    @property
     def rank(self) -> int:
+        """For a stack of experts, that of all together."""
         return self.down.shape[0]
 
 
 @dataclass
 class PeftTensors:
-    targets: dict[str, Target] = field(default_factory=dict)
+    """Names are the base model's, behind whatever prefix a wrapper has put before them."""
+
+    targets: list[Target] = field(default_factory=list)
     base: Tensors = field(default_factory=dict)
-    """The tensors that are no part of an adapter, under the base model's names."""
+    """The tensors that are no part of an adapter."""
+    base_paths: dict[str, str] = field(default_factory=dict)
+    """What PEFT calls those of `base` that it has wrapped, and so has frozen."""
     saved: Tensors = field(default_factory=dict)
-    """The trained copies of `modules_to_save`, under the base model's names."""
+    """The trained copies of `modules_to_save`."""
     saved_modules: set[str] = field(default_factory=set)
+    tokens: Tensors = field(default_factory=dict)
+    """By module, the trained rows of `trainable_token_indices`."""
+    wrappers: set[str] = field(default_factory=set)
+    """What stands before each PeftModel's names. Empty for an adapter that was put straight into a model."""
     stored_names: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """For each tensor of the base model, the stored ones that hold or adapt it."""
+    """For each module, the stored tensors that adapt it; for each tensor, those that hold it."""
 
-    @property
-    def model_names(self) -> list[str]:
-        """The base model's names for everything that is stored or adapted here."""
-        return [*(f"{module}.weight" for module in self.targets), *self.base, *self.saved]
+    @cached_property
+    def adapted_modules(self) -> dict[str, list[Target]]:
+        modules = defaultdict(list)
+        for target in self.targets:
+            modules[target.name].append(target)
+        return dict(modules)
 
-    @property
+    @cached_property
     def holds_base(self) -> bool:
-        """An adapter alone may bring embeddings, a head and biases, but no targeted layer's weight."""
-        layers = [n for n in self.targets if not (roles.is_embedding(f"{n}.weight") or roles.is_head(f"{n}.weight"))]
+        """An adapter alone may bring embeddings, a head and biases, but not the weights of its other targets."""
+        held = {name.rpartition(".")[0] for name in self.base if not name.endswith(".bias")}
+        layers = [name for name in self.adapted_modules if not is_of_vocabulary(f"{name}.weight")]
         if layers:
-            return any(
-                f"{name}.{leaf}" in self.base for name in layers for leaf in ("weight", "qweight", "weight_packed")
-            )
+            return 2 * len(held.intersection(layers)) > len(layers)
         return any(roles.layer_of(name) is not None and name.endswith(".weight") for name in self.base)
 
+    def origins_of(self, name: str) -> tuple[str, ...]:
+        return (*self.stored_names.get(name, ()), *self.stored_names.get(name.rpartition(".")[0], ()))
 
-def has_adapters(tensors: Tensors) -> bool:
-    return any(
-        ("lora_" in name or "base_layer" in name or "_to_save" in name) and _SIGN.search(name) for name in tensors
-    )
+
+def is_of_vocabulary(name: str) -> bool:
+    return roles.is_embedding(name) or roles.is_head(name)
 
 
 def split_peft(tensors: Tensors) -> PeftTensors:
-    peft = PeftTensors()
-    factors: dict[str, Tensors] = defaultdict(dict)
-    adapters: set[str | None] = set()
+    refuse_other_methods(tensors)
+    sorter = _Sorter(_adapter_name(tensors))
     for stored, tensor in tensors.items():
-        role, module, leaf, adapter = _parse(stored)
-        adapters.add(adapter)
-        model_leaf = leaf if role != "factor" else "bias" if leaf.endswith("bias") else "weight"
-        peft.stored_names[module_path(module, model_leaf)].append(stored)
-        if role == "factor":
-            factors[module][leaf] = tensor
-        elif role == "saved":
-            peft.saved[f"{module}.{leaf}"] = tensor
-            peft.saved_modules.add(module)
-        else:
-            peft.base[module_path(module, leaf)] = tensor
-    if len(named := sorted(filter(None, adapters))) > 1:
+        sorter.add(stored, tensor)
+    return sorter.finish()
+
+
+def _match_factor(name: str) -> re.Match[str] | None:
+    matches = (pattern.fullmatch(name) for pattern in _FACTOR_PATTERNS)
+    return next(filter(None, matches), None) if ".lora_" in name else None
+
+
+def _adapter_name(tensors: Tensors) -> str | None:
+    """None if PEFT has taken it out of the names, as it does for saving."""
+    names = sorted({match["adapter"] for match in map(_match_factor, tensors) if match and match["adapter"]})
+    if len(names) > 1:
         raise UnsupportedError(
-            f"The checkpoint holds several adapters ({some(named)}), and which were active is not stored. Use --lora "
-            f"keep, or leave one for --lora adapter or merge by excluding the others: --exclude '*.{named[-1]}*'."
+            f"The checkpoint holds several adapters ({some(names)}), and which were active is not stored. Use --lora "
+            f"keep, or leave one for --lora adapter or merge by excluding the others: --exclude '*.{names[-1]}*'."
         )
-    if not factors:
-        raise UnsupportedError("This is a PEFT model without LoRA tensors. Use --lora keep to write it as stored.")
-    peft.targets = {name: _checked(Target(name, members)) for name, members in factors.items()}
-    return peft
+    return names[0] if names else None
 
 
-class _Parsed(NamedTuple):
-    role: Literal["factor", "saved", "base"]
-    module: str
-    leaf: str
-    adapter: str | None = None
+class _Sorter:
+    def __init__(self, adapter: str | None) -> None:
+        self._adapter, self._peft = adapter, PeftTensors()
+        self._factors: dict[str, Tensors] = defaultdict(dict)
+        self._plain: Tensors = {}
+
+    def add(self, stored: str, tensor: LazyTensor) -> None:
+        peft = self._peft
+        wrapper, is_in_peft_model, rest = f".{stored}".partition(f".{PREFIX}")
+        name = f"{wrapper}.{rest}"[1:] if is_in_peft_model else stored
+        if match := _match_factor(name):
+            self._factors[match["module"]][match["kind"] + match["leaf"]] = tensor
+            key = match["module"].replace(_INNER, "")
+            if is_in_peft_model:
+                peft.wrappers.add(wrapper[1:])
+        elif match := _TOKENS.fullmatch(name):
+            peft.tokens[key := match[1]] = tensor
+        elif match := _SAVED.fullmatch(name):
+            key = self._add_saved(match[1], match[2], tensor)
+        elif (key := _FROZEN.sub("", name)) != name:
+            peft.base[key], peft.base_paths[key] = tensor, name
+        else:
+            self._plain[key] = tensor
+        peft.stored_names[key].append(stored)
+
+    def _add_saved(self, module: str, rest: str, tensor: LazyTensor) -> str:
+        if self._adapter and not rest.startswith(f"{self._adapter}."):
+            raise UnsupportedError(
+                f"{module} was also trained for the adapter '{rest.partition('.')[0]}'. Leave that out with --exclude."
+            )
+        name = f"{module}.{rest.partition('.')[2] if self._adapter else rest}"
+        self._peft.saved[name] = tensor
+        self._peft.saved_modules.add(module)
+        return name
+
+    def finish(self) -> PeftTensors:
+        peft = self._peft
+        if not self._factors:
+            raise UnsupportedError("This is a PEFT model without LoRA tensors. Use --lora keep to write it as stored.")
+        for name, tensor in self._plain.items():
+            # Beside an `original_module`, PEFT saves the trained tensor under the plain name.
+            is_trained = name in peft.base_paths or name in peft.saved
+            (peft.saved if is_trained else peft.base).setdefault(name, tensor)
+        peft.targets = [_with_both_factors(Target(path, members)) for path, members in self._factors.items()]
+        return peft
 
 
-def _parse(stored: str) -> _Parsed:
-    name = stored.replace(PREFIX, "", 1) if stored.startswith(PREFIX) or f".{PREFIX}" in stored else stored
-    if match := _MATRIX.fullmatch(name):
-        return _Parsed("factor", match[1], f"{match[2]}.{match[4]}", match[3])
-    if match := _VECTOR.fullmatch(name):
-        return _Parsed("factor", match[1], match[2], match[3])
-    if match := _SAVED.fullmatch(name):
-        return _Parsed("saved", match[1], match[3], match[2])
-    if _UNKNOWN.search(name) or name.count(".base_layer.") > 1:
-        raise UnsupportedError(f"{stored} belongs to a kind of adapter that is not PEFT's LoRA. Use --lora keep.")
-    module, _, leaf = name.replace(".base_layer.", ".").replace(".original_module.", ".").rpartition(".")
-    return _Parsed("base", module, leaf)
-
-
-def _checked(target: Target) -> Target:
+def _with_both_factors(target: Target) -> Target:
     pair = {"lora_embedding_A", "lora_embedding_B"} if target.is_embedding else {"lora_A.weight", "lora_B.weight"}
     if not pair <= target.factors.keys():
         raise DamagedError(
             f"{target.name} has only {some(target.factors)} of its LoRA pair. The other half was not saved."
         )
+    return target
+
+
+def require_shared_rank(target: Target) -> None:
     if min(len(target.down.shape), len(target.up.shape)) < 2 or not target.rank or target.up.shape[1] != target.rank:
         raise DamagedError(
             f"The LoRA matrices of {target.name} are {list(target.down.shape)} and {list(target.up.shape)}, "
-            "which share no rank. They are probably one rank's shards, saved as if whole."
+            "which share no rank. They are probably one rank's shards, saved as if whole. For BD-LoRA, pass "
+            "--lora-config."
         )
-    return target

@@ -4,18 +4,22 @@ from collections.abc import Collection
 
 from fsdpconv.companions.collection import is_companion
 from fsdpconv.errors import AmbiguousError, OutputError
+from fsdpconv.model import pipelines
 from fsdpconv.model.side_files import CONFIG
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
+from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE
+from fsdpconv.writers.layouts.diffusers import DIFFUSERS
 from fsdpconv.writers.layouts.layout import ADAPTER_CONFIG, ENTRY_POINTS, is_weight_file
+from fsdpconv.writers.layouts.other_library import OTHER_LIBRARY
 from fsdpconv.writers.layouts.peft import PEFT
 from fsdpconv.writers.layouts.transformers import TRANSFORMERS
 from fsdpconv.writers.plan import Plan, PlannedFile
 
 # The first that applies is taken.
-LAYOUTS = (PEFT, TRANSFORMERS)
+LAYOUTS = (PEFT, DIFFUSERS, OTHER_LIBRARY, TRANSFORMERS)
 
 
 def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place, existing: Collection[str]) -> Plan:
@@ -26,6 +30,8 @@ def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place, exi
     files = layout.weight_files(weights, job, max_shard_size)
     if any(folder.identity() == out.identity() for folder in job.candidate.folders):
         return _into_own_folder(files, weights, job, out, existing)
+    if pipelines.INDEX in existing:
+        raise OutputError(f"OUT is {out}, a whole pipeline, and the result is one component. Name that one's folder.")
     if job.base and job.base.folder.identity() == out.identity():
         raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
     companions = layout.companions(weights, job)
@@ -34,7 +40,7 @@ def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place, exi
     if leftovers and weights.kind is not Kind.TRAINING_STATE:
         job.notes.warn(f"{out} keeps {some(leftovers)} from before, which may not fit these weights.")
     # Beside old .bin files, the new config alone would make a folder that loads.
-    has_old_pickles = any(name.startswith("pytorch_model") for name in existing)
+    has_old_pickles = any("pytorch_model" in name and ".bin" in name for name in existing)
     return Plan(files, (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS, is_weight_file)
 
 
@@ -48,6 +54,8 @@ def _into_own_folder(
             f"({some(weights.config.changes, 2)}), and a source is never changed. Choose another OUT."
         )
     job.notes.tell("OUT is the source's own folder, so only weight files are added.")
-    spared = {ADAPTER_CONFIG} if weights.kind is Kind.ADAPTER and ADAPTER_CONFIG in existing else set()
-    added = [file for file in files if file.name not in spared]
+    spared = {ADAPTER_CONFIG, DIFFUSERS_FILE}.intersection(existing) if weights.kind is Kind.ADAPTER else set()
+    added = [
+        file for file in files if file.name not in spared and not ("/" in file.name and (out / file.name).is_file())
+    ]
     return Plan(added, ENTRY_POINTS, lambda name: is_weight_file(name) and name not in spared)

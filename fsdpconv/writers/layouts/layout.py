@@ -7,14 +7,20 @@ from typing import NamedTuple
 from fsdpconv.companions.file import Companions
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
+from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE
 from fsdpconv.writers.plan import PlannedFile
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 ADAPTER = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
-ENTRY_POINTS = (SINGLE, ADAPTER, INDEX, ADAPTER_CONFIG)
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+DIFFUSERS_SINGLE = f"{DIFFUSERS_STEM}.safetensors"
+DIFFUSERS_INDEX = f"{DIFFUSERS_SINGLE}.index.json"
+ENTRY_POINTS = (SINGLE, DIFFUSERS_SINGLE, ADAPTER, DIFFUSERS_FILE, INDEX, DIFFUSERS_INDEX, ADAPTER_CONFIG)
 _SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
+# With variants such as diffusion_pytorch_model.fp16.safetensors, which many scripts ask for first.
+_DIFFUSERS_WEIGHTS = re.compile(rf"{DIFFUSERS_STEM}[\w.-]*\.safetensors(\.index(\.\w+)?\.json)?")
 
 
 class Layout(NamedTuple):
@@ -29,4 +35,4 @@ class Layout(NamedTuple):
 
 def is_weight_file(name: str) -> bool:
     """Whether a file belongs to a weight set such as we write. A stale adapter config would be loaded, so it does."""
-    return name in ENTRY_POINTS or _SHARD.fullmatch(name) is not None
+    return name in ENTRY_POINTS or bool(_SHARD.fullmatch(name) or _DIFFUSERS_WEIGHTS.fullmatch(name))

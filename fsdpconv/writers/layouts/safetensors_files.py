@@ -11,11 +11,11 @@ from fsdpconv.text import natural
 from fsdpconv.writers.plan import PlannedFile
 
 
-def one_file(name: str, tensors: Tensors) -> PlannedFile:
+def one_file(name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> PlannedFile:
     # Widest elements first, so that every tensor is aligned without a gap, which the format forbids.
     ordered = dict(sorted(_by_name(tensors).items(), key=lambda item: -item[1].dtype.size))
     # transformers 4 refuses a file without this metadata.
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"} | (metadata or {})}
     position = 0
     for key, tensor in ordered.items():
         is_valid_text = key.encode(errors="replace").decode() == key

@@ -5,34 +5,32 @@ from fsdpconv.companions.collection import collect
 from fsdpconv.companions.file import Companions
 from fsdpconv.companions.tokenizer import token_count, tokenizer_home
 from fsdpconv.model import side_files
-from fsdpconv.model.base_hints import named_base
+from fsdpconv.model.base_hints import advice_on_base
 from fsdpconv.model.config import Config
-from fsdpconv.notes import Notes
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.writers.layouts.diffusers import component_name
 from fsdpconv.writers.layouts.layout import Layout
 from fsdpconv.writers.layouts.safetensors_files import shards_and_index
+from fsdpconv.writers.layouts.sentence_transformers import split_modules
 from fsdpconv.writers.plan import PlannedFile
 
 
 def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[PlannedFile]:
-    return shards_and_index("model", weights.tensors, max_shard_size)
+    tensors, modules = split_modules(weights)
+    return [*modules, *shards_and_index("model", tensors, max_shard_size)]
 
 
 def _companions(weights: Weights, job: Job) -> Companions:
     if weights.kind is Kind.TRAINING_STATE:
         return {}
-    files = collect(job.folders, weights.config, job.notes, job.tokenizer)
-    if weights.config is None:
-        name = named_base(job.folders)
-        advice = (
-            f"A file beside the checkpoint names its base: pass --model {name}."
-            if name
-            else "Name the base model with --model."
-        )
+    files = collect(job.folders, weights.config, job.notes, job.tokenizer, weights.embedder)
+    if weights.config is None and weights.embedder is None:
+        advice = advice_on_base(job.folders)
         job.notes.warn(f"No config.json was found, so from_pretrained cannot open the result. {advice}")
     home = tokenizer_home([job.tokenizer] if job.tokenizer else job.folders)
-    if home is None and _reads_tokens(weights):
+    # A pipeline keeps the tokenizer of its text encoder in a folder of its own.
+    if home is None and _reads_tokens(weights) and component_name(weights, job) is None:
         job.notes.warn(
             "No tokenizer was found. Name a folder or Hub id that has one with --tokenizer, or with --model."
         )
@@ -57,7 +55,7 @@ def _warn_of_another_vocabulary(config: Config, home: side_files.Folder, job: Jo
         if (count := token_count(home) or 0) > now:
             job.notes.warn(f"--tokenizer {home.label} has {count:,} tokens, but the model has only {now:,}.")
         return
-    base_config = side_files.find_config([home], Notes(quiet=True))
+    base_config = side_files.find_config([home])
     before = base_config and base_config.number("vocab_size")
     if before and now > before and (token_count(home) or 0) <= before:
         job.notes.warn(

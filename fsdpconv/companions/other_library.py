@@ -1,0 +1,38 @@
+"""The files around a config that is not transformers' or diffusers', such as LeRobot's or timm's."""
+
+import re
+from collections.abc import Iterator
+
+from fsdpconv import jsonfile
+from fsdpconv.companions.file import Companion, Companions, copy_of, streamed
+from fsdpconv.errors import Error
+from fsdpconv.model.side_files import Folder
+
+_SETTINGS = re.compile(r".*\.(json|ya?ml|txt|jinja|model|tiktoken)")
+_OF_THE_RUN = re.compile(
+    r"trainer_state\.json|.*\.index\.json|(adapter_config|(all|train|eval)_results)\.json|(.*[_.-])?logs?([_.-].*)?"
+)
+# What a setting may name, and needs: a normalizer's statistics, but no other set of weights.
+_STATE = re.compile(r"(?!.*model(-[0-9]+-of-[0-9]+)?\.)[\w.-]+\.(safetensors|npz|npy)")
+
+
+def library_files(home: Folder) -> Companions:
+    names = [name for name in home.names if _SETTINGS.fullmatch(name) and not _OF_THE_RUN.fullmatch(name)]
+    files = {name: copy_of(name, home) for name in names}
+    named = {text for name in names for text in _texts_in(name, files[name]) if _STATE.fullmatch(text)}
+    return files | {name: streamed(home.whole / name, home.label) for name in named if (home.whole / name).is_file()}
+
+
+def _texts_in(name: str, file: Companion) -> Iterator[str]:
+    try:
+        pending = (
+            [jsonfile.parse(file.contents, name)] if name.endswith(".json") and isinstance(file.contents, bytes) else []
+        )
+    except Error:  # It is only copied.
+        return
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value

@@ -1,0 +1,161 @@
+"""Taking a LoRA adapter out of a checkpoint, and holding it against the model that it is for."""
+
+import re
+from dataclasses import replace
+
+from fsdpconv.errors import AmbiguousError, Error, UnsupportedError
+from fsdpconv.fit.verdict import NOT_CHECKED
+from fsdpconv.model import roles
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.weights import Kind, Lora, Weights
+from fsdpconv.text import plural, some
+from fsdpconv.transforms.lora import placement
+from fsdpconv.transforms.lora.adapter import adapter_tensors, declared_companions, unlike_base
+from fsdpconv.transforms.lora.foundation import packed_tensors
+from fsdpconv.transforms.lora.model import AdaptedModel
+from fsdpconv.transforms.lora.split import PREFIX, Target
+
+_MODULE = re.compile(r"(.+?)(\.base_layer)*\.lora_\w+(\.\w+)?")
+# The options that come with tensors of their own, by how those are named.
+_OPTIONS_BY_FACTOR = {
+    "lora_diag": "kasa_config",
+    "lora_velora": "velora_config",
+    "lora_monteclora": "monteclora_config",
+}
+# Under these, the layers or their adapters have other shapes than the base model's weights.
+_RESHAPING_OPTIONS = ("layer_replication", "use_bdlora", "use_qalora")
+# PEFT repeats these when it loads the adapter, and so changes the base as training did.
+_REPEATABLE_INITS = ("pissa", "olora", "loftq")
+
+
+def take_out(weights: Weights, lora: Lora, job: Job) -> Weights:
+    peft, settings, model, _ = lora
+    if len(peft.wrappers) > 1:
+        first = min(peft.wrappers)
+        raise AmbiguousError(
+            f"The checkpoint holds adapters under {some(sorted(peft.wrappers))}. Leave one, by excluding the others "
+            f"as with --exclude '{first}.*'."
+        )
+    _require_settings(lora)
+    whole = declared_companions(peft, settings, model, weights.config)
+    changed = _changed_in_training(lora, set(whole), job)
+    if changed and job.base:
+        weights = weights.decided_by(job.base.identity())
+    start = f"{settings.wrapper}." if settings.wrapper else ""
+    tensors = adapter_tensors(peft, settings, model, [*whole, *changed])
+    stored_names = {tensor: name for name, tensor in weights.tensors.items()}
+    adapter = {PREFIX + name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+    if outside := [name for name in (*peft.base, *tensors) if not name.startswith(start)]:
+        job.notes.warn(f"Left out {some(dict.fromkeys(outside))}, outside the adapted model '{settings.wrapper}'.")
+    origins = {name: (name, stored_names[tensor]) for name, tensor in adapter.items()}
+    return replace(weights, tensors=adapter, origins=origins, kind=Kind.ADAPTER)
+
+
+def _require_settings(lora: Lora) -> None:
+    """Some adapters cannot be described from their tensors."""
+    settings = lora.settings
+    for target in lora.tensors.targets:
+        if _is_on_parameter(target, lora) and not settings.is_complete:
+            raise placement.needs_target_parameters(target.name)
+        for factor in target.factors:
+            option = next((option for name, option in _OPTIONS_BY_FACTOR.items() if factor.startswith(name)), None)
+            if option and not settings.fields.get(option):
+                raise AmbiguousError(f"{target.name} has {factor}. Pass the config with its {option} as --lora-config.")
+
+
+def _is_on_parameter(target: Target, lora: Lora) -> bool:
+    peft, settings, model, _ = lora
+    weight = f"{target.name}.weight"
+    if len(peft.adapted_modules[target.name]) > 1 or settings.lists("target_parameters", weight):
+        return True
+    if model and target.name in model.modules:
+        return weight not in model.shapes
+    return target.name.endswith(".experts")
+
+
+def _changed_in_training(lora: Lora, saved_anyway: set[str], job: Job) -> list[str]:
+    """The weights that the config calls frozen, but that the base model does not have so. The adapter needs them."""
+    peft, settings, model, _ = lora
+    init = settings.altering_init
+    if init and init.lower() not in _REPEATABLE_INITS:
+        job.notes.warn(
+            f"init_lora_weights={init} changed the base weights in a way that PEFT cannot repeat, so this adapter is "
+            "right only on those changed weights. --lora merge gives a whole model, if the checkpoint holds them."
+        )
+    if init or settings.fields.get("kasa_config") or settings.fields.get("layer_replication") or not peft.holds_base:
+        return []
+    base = job.base_tensors()
+    if not (base and model and job.reads_weights):
+        if not settings.is_complete and any(name.endswith(".bias") for name in peft.base):
+            job.notes.tell("Biases were taken for frozen. With --model or --lora-config, trained ones would be kept.")
+        return []
+    spared = saved_anyway | peft.saved.keys() | packed_tensors(peft)
+    spared |= {name for group in model.tied_groups for name in group[1:]}
+    frozen = {name: tensor for name, tensor in peft.base.items() if name not in spared and name in model.shapes}
+    respelled = model.respelled(base)
+    for group in model.tied_groups:
+        if held := [respelled[name] for name in group if name in respelled]:
+            respelled.setdefault(group[0], held[0])
+    changed = [name for name in unlike_base(frozen, respelled) if name in respelled or not roles.is_buffer(name)]
+    return _worth_saving(changed, lora, job)
+
+
+def _worth_saving(changed: list[str], lora: Lora, job: Job) -> list[str]:
+    """An adapted weight that differs shows another base model, and saving those would make the adapter a whole one."""
+    peft = lora.tensors
+    adapted = [n for n in changed if n.rpartition(".")[0] in peft.adapted_modules and not n.endswith(".bias")]
+    if adapted:
+        job.notes.warn(
+            f"The adapter was trained on other weights than those of {job.options.model}, such as {adapted[0]}, so it "
+            "gives other outputs there. Check --model. After PiSSA, pass --lora-config; or use --lora merge."
+        )
+        return []
+    if changed:
+        job.notes.tell(f"Kept {some(changed, 3)} in the adapter, since {job.options.model} does not have them so.")
+    return changed
+
+
+def scales(lora: Lora) -> set[float]:
+    """Of the layers. That of a stack of experts depends on the parameter, which only a merge works out."""
+    peft, settings, _, _ = lora
+    for target in peft.targets:
+        settings.alpha(target.name)
+    is_plain = not settings.fields.get("use_bdlora")
+    return {settings.scale(t.name, t.rank) for t in peft.targets if is_plain and not _is_on_parameter(t, lora)}
+
+
+def hold_adapter_against_model(weights: Weights, job: Job) -> Weights:
+    """PEFT loads an adapter whose names are not the model's as zeros, with no error."""
+    assert weights.lora is not None
+    _, settings, model, _ = weights.lora
+    if model is None:
+        return replace(weights, verdict=f"{NOT_CHECKED}: the base model is not known.")
+    if option := next((option for option in _RESHAPING_OPTIONS if settings.fields.get(option)), None):
+        return replace(weights, verdict=f"{NOT_CHECKED}: {option} changes the layers.")
+    name, checked = model.architecture.name, f"checked by {model.architecture.source}"
+    refusal = _refusal(weights, weights.lora, model)
+    if refusal is None:
+        return replace(weights, verdict=f"PEFT opens this on {name}, with every adapted layer {checked}.")
+    if job.options.names != "stored":
+        raise refusal
+    job.notes.warn(str(refusal))
+    return replace(weights, verdict=f"PEFT does not open this on {name} ({checked}).")
+
+
+def _refusal(weights: Weights, lora: Lora, model: AdaptedModel) -> Error | None:
+    start = f"{lora.settings.wrapper}." if lora.settings.wrapper else ""
+    matches = (_MODULE.fullmatch(name.removeprefix(PREFIX)) for name in weights.tensors)
+    modules = dict.fromkeys(start + match[1] for match in matches if match)
+    if strangers := [module.removeprefix(start) for module in modules if module not in model.modules]:
+        return UnsupportedError(
+            f"The adapter has {plural(len(strangers), 'layer')} that {model.architecture.name} lacks "
+            f"({some(strangers, 3)}), so PEFT would not load it whole. Check --model, or convert in spite of it with "
+            "--names stored."
+        )
+    for target in lora.tensors.targets:
+        # A head's size may have been changed for training, but not a layer's.
+        shape = model.shapes.get(f"{target.name}.weight") if roles.layer_of(target.name) is not None else None
+        is_matrix = shape is not None and len(shape) == 2 and target.name in modules
+        if shape and is_matrix and not placement.orientations(target, shape):
+            return placement.misfit(target, shape)
+    return None

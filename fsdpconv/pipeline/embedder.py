@@ -1,0 +1,107 @@
+"""The steps for the modules that sentence-transformers puts after a transformer, which the other steps must not see."""
+
+import re
+from dataclasses import replace
+
+from fsdpconv.errors import AmbiguousError, DamagedError
+from fsdpconv.model.embedder import MODULES, Embedder, Module, find_embedder
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.weights import Embedding, Weights
+from fsdpconv.tensors.lazy import Shape, Tensors
+from fsdpconv.text import some
+
+# The transformer is `auto_model` before release 6, and `model` since.
+_TRANSFORMER = r"((?:[^.0-9]+\.)*){}\.(auto_model|model|embedding)\."
+_ADVICE = "Give --model the folder that SentenceTransformer.save() writes for the model that was trained."
+
+
+def set_modules_aside(weights: Weights, job: Job) -> Weights:
+    embedder = find_embedder(job.folders)
+    wrapper = _wrapper(weights.tensors, embedder.first.name if embedder else "0")
+    if job.options.names == "stored":
+        return weights
+    if embedder is None:
+        _object_to_undescribed(weights, wrapper, job)
+        return weights
+    embedder.refuse_nested_models()
+    tensors: Tensors = {}
+    origins: dict[str, tuple[str, ...]] = {}
+    for module in embedder.later:
+        start = f"{wrapper or ''}{module.name}."
+        trained = {name.removeprefix(start): t for name, t in weights.tensors.items() if name.startswith(start)}
+        own = _weights_of(module, trained, embedder, job, is_in_checkpoint=wrapper is not None)
+        tensors |= {f"{module.path}/{name}": tensor for name, tensor in own.items()}
+        origins |= {f"{module.path}/{name}": (start + name,) for name in trained}
+    weights = weights.without({origin for (origin,) in origins.values()})
+    if wrapper is not None and (unknown := _of_later_modules(weights.tensors, wrapper, embedder.first.name)):
+        raise AmbiguousError(f"{MODULES} in {embedder.home.label} has no module for {some(unknown, 2)}. {_ADVICE}")
+    if tensors.keys() - origins.keys() and job.base and not embedder.home.beside_checkpoint:
+        weights = weights.decided_by(job.base.identity())
+    return replace(weights, embedding=Embedding(embedder, tensors, origins, wrapper is not None))
+
+
+def bring_modules_back(weights: Weights, job: Job) -> Weights:
+    """Each of their tensors is named by its module's folder, a slash, and its name there."""
+    embedding, config = weights.embedding, weights.config
+    if embedding is None:
+        return weights
+    has_new_head = config is not None and config.fields.get("architectures") != config.original.get("architectures")
+    if has_new_head and not embedding.is_certain and config and not config.class_name.endswith("Model"):
+        return replace(weights, embedding=None)  # A classifier that was only started from an embedding model.
+    return replace(
+        weights, tensors=weights.tensors | embedding.tensors, origins={**weights.origins, **embedding.origins}
+    )
+
+
+def _wrapper(tensors: Tensors, first: str) -> str | None:
+    """What stands before the modules' names; None if the tensors are not named by modules."""
+    pattern = re.compile(_TRANSFORMER.format(re.escape(first)))
+    matches = (pattern.match(name) for name in tensors if f"{first}." in name)
+    return next((match[1] for match in matches if match), None)
+
+
+def _of_later_modules(tensors: Tensors, wrapper: str, first: str) -> list[str]:
+    pattern = re.compile(rf"{re.escape(wrapper)}(?!{re.escape(first)}\.)[0-9]+\.")
+    return [name for name in tensors if pattern.match(name)]
+
+
+def _object_to_undescribed(weights: Weights, wrapper: str | None, job: Job) -> None:
+    """`0.model.` alone may as well be any Sequential, which is no concern here unless the rest is a transformer."""
+    starts = (f"{wrapper}0.auto_model.", f"{wrapper}0.model.")
+    if wrapper is None or weights.config is None or not weights.config.model_type or job.options.rename:
+        return
+    if not any(name.startswith(starts) for name in weights.tensors):
+        return
+    problem = f"These are the tensors of a sentence-transformers model, but no {MODULES} describes its modules"
+    if later := _of_later_modules(weights.tensors, wrapper, "0"):
+        raise AmbiguousError(
+            f"{problem}, so {some(later, 2)} would be lost. {_ADVICE} Or leave them out with --exclude."
+        )
+    job.notes.warn(f"{problem}, so it will load with mean pooling and no normalisation. {_ADVICE}")
+
+
+def _weights_of(module: Module, trained: Tensors, embedder: Embedder, job: Job, *, is_in_checkpoint: bool) -> Tensors:
+    """The trained ones, once they are shown to fit the module; or else those in its folder."""
+    where, saved = f"{module.path} in {embedder.home.label}", embedder.saved_weights(module)
+    if not trained:
+        if saved and not embedder.home.beside_checkpoint:
+            say = job.notes.warn if is_in_checkpoint else job.notes.tell
+            say(f"The checkpoint has no weights for the {module.kind} module, so it keeps those of {where}.")
+        if not saved and module.kind == "Dense":
+            raise DamagedError(f"Neither the checkpoint nor {where} has the weights of that module.")
+        return saved
+    shapes, wanted = ({name: tensor.shape for name, tensor in each.items()} for each in (trained, saved))
+    wanted = wanted or _dense_shapes(module, embedder)
+    if not module.may_have_weights or (wanted and shapes != wanted):
+        found = some(f"{name} {list(shape)}" for name, shape in shapes.items())
+        raise DamagedError(f"The checkpoint's module {module.name} has {found}, which does not fit {where}. {_ADVICE}")
+    return trained
+
+
+def _dense_shapes(module: Module, embedder: Embedder) -> dict[str, Shape]:
+    name = f"{module.path}/config.json"
+    fields = embedder.home.read_json(name) if module.kind == "Dense" and embedder.home.has(name) else {}
+    if "out_features" not in fields or fields.get("use_residual"):
+        return {}
+    bias = {"linear.bias": (fields["out_features"],)} if fields.get("bias", True) else {}
+    return {"linear.weight": (fields["out_features"], fields.get("in_features", 0))} | bias

@@ -1,0 +1,20 @@
+"""The weights of the modules that sentence-transformers keeps in folders of their own."""
+
+from collections import defaultdict
+
+from fsdpconv.pipeline.weights import Weights
+from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.writers.layouts.layout import SINGLE
+from fsdpconv.writers.layouts.safetensors_files import one_file
+from fsdpconv.writers.plan import PlannedFile
+
+
+def split_modules(weights: Weights) -> tuple[Tensors, list[PlannedFile]]:
+    """The transformer's own tensors, and a file for each module that has some."""
+    later = weights.embedding.tensors.keys() if weights.embedding else ()
+    modules: dict[str, Tensors] = defaultdict(dict)
+    for name in later:
+        folder, _, own_name = name.rpartition("/")
+        modules[folder][own_name] = weights.tensors[name]
+    files = [one_file(f"{folder}/{SINGLE}", tensors) for folder, tensors in modules.items()]
+    return {name: tensor for name, tensor in weights.tensors.items() if name not in later}, files
