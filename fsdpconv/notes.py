@@ -18,6 +18,11 @@ class Notes:
         if message not in self.decisions:
             self.decisions.append(message)
 
+    def retract(self, message: str) -> None:
+        """For a note that has become a warning."""
+        if message in self.decisions:
+            self.decisions.remove(message)
+
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)

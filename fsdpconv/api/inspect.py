@@ -13,11 +13,13 @@ from fsdpconv.checks.integrity import UnrelatedCopiesError
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError
 from fsdpconv.flat.units import is_flat
 from fsdpconv.model.base_hints import named_base
+from fsdpconv.names.naming import PUBLISHED
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.flat import cut_flat_parameters, find_flat_parameters, in_flat_order, model_layout
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.lora import apply_lora, confirm_lora
+from fsdpconv.pipeline.naming import recognise_names
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options, source_list
 from fsdpconv.pipeline.stored import find_config, select_subtree
 from fsdpconv.pipeline.ties import tied_groups
@@ -88,6 +90,8 @@ class Inspection:
     """What a conversion would end with: which class opens the result, and how that was checked."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    trainer: str | None = None
+    """Who saved it, where that is recognised."""
 
 
 def inspect(src: Sources, *, save_layout: PathLike | None = None, **reading: Unpack[ReadOptions]) -> Inspection:
@@ -191,6 +195,8 @@ def _walk_steps(job: Job, report: Inspection, *, wants_layout: bool) -> Iterator
     weights = replace(stored, kind=Kind.PEFT_STATE)
     with _recorded(report, (AmbiguousError, UnsupportedError, SourceError)):
         weights = steps.advance(stored, job, through=apply_lora)
+    weights = steps.advance(weights, job, through=recognise_names)
+    report.trainer = _trainer(weights, job)
     yield (result := steps.advance(weights, job, skip=(*steps.KEEPING_TIES, confirm_lora)))
     report.verdict = result.verdict
     aliases = [name for kept, names in tied_groups(result).items() if kept in result.tensors for name in names]
@@ -200,6 +206,13 @@ def _walk_steps(job: Job, report: Inspection, *, wants_layout: bool) -> Iterator
         _list(
             report, _as_stored(result, stored, job), [origin for name in aliases for origin in result.origins_of(name)]
         )
+
+
+def _trainer(weights: Weights, job: Job) -> str | None:
+    """The one that ran the job, and the one whose names or files it used."""
+    engine = "DeepSpeed" if job.checkpoint.format.startswith("deepspeed") else None
+    engine = engine if weights.naming is PUBLISHED else weights.naming.name
+    return " with ".join(dict.fromkeys(filter(None, (job.saved_by, engine)))) or None
 
 
 def _as_stored(result: Weights, stored: Weights, job: Job) -> Tensors:

@@ -30,7 +30,8 @@ def run(*, tensors: bool = False, json: bool = False, **arguments: Any) -> int:
 
 def _render(report: Inspection, every_tensor: bool) -> None:
     ranks = f", {plural(report.ranks, 'rank')}" if report.ranks else ""
-    say(f"{report.source}: {report.format}{ranks}, {plural(report.files, 'file')}")
+    trainer = f", from {report.trainer}" if report.trainer else ""
+    say(f"{report.source}: {report.format}{ranks}, {plural(report.files, 'file')}{trainer}")
     say()
     subtrees = [(s.key, f"{s.tensors:,}", size(s.bytes), f"{s.values:,}") for s in report.subtrees]
     table([("key", "tensors", "size", "other values"), *subtrees[:_MOST_ROWS]], right=[1, 2, 3])

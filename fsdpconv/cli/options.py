@@ -45,6 +45,7 @@ READING = (
     Parameter("exclude", list, "Leave these tensors out. Repeatable.", "GLOB"),
     Parameter("rename", list, "OLD is a regular expression. Repeatable.", "OLD=NEW"),
     Parameter("names", str, "Default: hub, the names of published checkpoints.", "hub|stored"),
+    Parameter("trainer", str, "Whose names the checkpoint has, such as gpt-fast. Default: recognised.", "NAME"),
     Parameter("lora", str, "auto (default), merge, adapter or keep.", "MODE"),
     Parameter("lora_config", str, "The training run's adapter_config.json.", "FILE"),
     Parameter("lora_alpha", float, "The training run's lora_alpha.", "N"),

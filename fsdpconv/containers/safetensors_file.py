@@ -57,6 +57,7 @@ def open_safetensors(file: File, start: int = 0) -> SafetensorsFile:
                 error = UnsupportedError(f"{name} in {file} has the dtype {entry['dtype']}, which is not supported.")
                 tensors[name] = Unreadable(U8, shape, error)
             else:
+                shape = (*shape[:-1], shape[-1] // dtype.packs) if dtype.packs > 1 else shape
                 tensors[name] = Stored(dtype, shape, Blob(file, data_start + first, stop - first))
             if first != position or stop < first or (dtype and tensors[name].nbytes != stop - first):
                 raise corrupt(file, f"the offsets of {name} do not fit its shape and its neighbours")

@@ -21,7 +21,9 @@ from fsdpconv.tensors.lazy import WHOLE
 from fsdpconv.tensors.stored import Blob
 
 _ZIP_MAGIC = b"PK\x03\x04"
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
+# Before protocol 2, a pickle has the number as text.
+_LEGACY_MAGICS = (_LEGACY_NUMBER.to_bytes(10, "little"), b"L%d" % _LEGACY_NUMBER)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -37,7 +39,7 @@ class TorchFile:
 
 def has_torch_magic(file: File) -> bool:
     head = file.read(0, 32)
-    return head.startswith(_ZIP_MAGIC) or _LEGACY_MAGIC in head
+    return head.startswith(_ZIP_MAGIC) or any(magic in head for magic in _LEGACY_MAGICS)
 
 
 def open_torch_file(file: File) -> TorchFile:
@@ -45,7 +47,7 @@ def open_torch_file(file: File) -> TorchFile:
     with parsing(file):
         if head.startswith(_ZIP_MAGIC):
             return _open_zip(file)
-        if _LEGACY_MAGIC in head:
+        if any(magic in head for magic in _LEGACY_MAGICS):
             return _open_legacy(file)
     file.refuse_lfs_pointer()
     if len(head) < 32:

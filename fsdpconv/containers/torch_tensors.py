@@ -11,7 +11,8 @@ from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
 from fsdpconv.tensors.stored import Stored
 
 _PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
-_PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
+# The last is how a tensor of XLA, or another device without storages, is saved: as its copy on the CPU.
+_AROUND_A_TENSOR = ("_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_device_tensor_from_cpu_tensor")
 _TRANSPARENT = ("Tensor", "Parameter", "Buffer", "FlatParameter", "FlatParam")
 _DISTRIBUTED = ("DTensor", "ShardedTensor")
 # Subclasses that keep the trained weight, unchanged, in one attribute.
@@ -45,7 +46,7 @@ def unwrap(record: Record) -> Record:
     """The record inside any parameter, attribute or training wrapper."""
     for _ in range(limits.NESTING):
         kind, inner = subclass_of(record), None
-        if record.kind in _PARAMETERS:
+        if record.kind in _AROUND_A_TENSOR:
             inner = record.args[0]
         elif kind in _TRAINING_WRAPPERS:
             inner = fields_of(record.args[3])[_TRAINING_WRAPPERS[kind]]

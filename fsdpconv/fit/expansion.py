@@ -18,6 +18,7 @@ from fsdpconv.names.rules import Rule
 
 Entries = Callable[[str], table.Entry | None]
 _MOST_NESTING = 4
+_MOST_FIXED_MEMBERS = 6
 
 
 class _Node:
@@ -135,8 +136,11 @@ class _Expansion:
         if "tensor" in node.facts:
             yield path, self._parameter(path, numbers, needed_with, *node.facts["tensor"])
         if path not in self._skipped:
+            # Layers for whose number no formula was found are listed one by one, and a model may have fewer.
+            is_uncounted = sum(step.isdigit() for step in node.children) > _MOST_FIXED_MEMBERS
             for step, child, inner_numbers in self._children(node, numbers):
-                yield from self._walk(child, f"{path}.{step}" if path else step, inner_numbers, needed_with)
+                name = f"{path}.{step}" if path else step
+                yield from self._walk(child, name, inner_numbers, name if is_uncounted and step != "0" else needed_with)
 
     def _children(self, node: _Node, numbers: dict[str, int]) -> Iterator[tuple[str, _Node, dict[str, int]]]:
         for step, child in node.children.items():

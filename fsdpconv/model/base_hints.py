@@ -9,7 +9,7 @@ from fsdpconv.model.side_files import Folder
 
 # In a model card's front matter: `base_model: Qwen/Qwen3-8B`, or the same as a list of one.
 _CARD_FIELD = re.compile(r"\A---\r?\n(?:(?!---).*\n)*?base_model:\s*(?:-\s*)?['\"]?([^\s'\"]+)")
-_FIELDS = (("adapter_config.json", "base_model_name_or_path"),)
+_FIELDS = (("adapter_config.json", "base_model_name_or_path"), ("args.json", "model"))
 _PLAUSIBLE = re.compile(r"[\w./~][\w./@~+-]{0,200}")
 
 

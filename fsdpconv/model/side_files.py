@@ -16,7 +16,10 @@ _DTYPE_MAP = "fqn_to_dtype_mapping.json"
 _SUBFOLDERS = ("huggingface", "hf_metadata", ".hf_metadata", "tokenizer")
 # sentence-transformers before 2.0 did not keep its transformer at the top.
 OLD_TRANSFORMER_FOLDER = "0_Transformer"
-_INNER_FOLDER = re.compile(r"pytorch_model(_fsdp)?_\d+|model|sharded|dcp|weights|(rank|node)[-_]?\d+")
+_INNER_FOLDER = re.compile(
+    r"pytorch_model(_fsdp)?_\d+|model(_and_optim)?|sharded|dcp|weights|dist_ckpt|(rank|node)[-_]?\d+"
+    r"|global_step\d+(_universal)?"
+)
 
 
 class Folder:

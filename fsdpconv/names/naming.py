@@ -24,6 +24,11 @@ class Naming:
     """Why these names, though recognised, cannot be published."""
     caveat: str | None = None
     """What the user should know if they are published as far as the rules go."""
+    heads: tuple[str, ...] = ()
+    """The output head's names, if the absence of all of them means that it is tied to the embedding."""
+    remarks: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+    """Notes and warnings, for when they have been published."""
 
     @cached_property
     def _tables(self) -> list[Table]:
@@ -62,4 +67,5 @@ def translate(tables: Sequence[Table], tensors: Tensors) -> Translation:
 def as_spelled_in(rules: Sequence[Rule], names: Iterable[str]) -> list[Rule]:
     """Several spellings may lead to one published name. For the way back, put first those that `names` have."""
     used = Table(rules).rules_for(names)
-    return [*used, *(rule for rule in rules if rule not in used)]
+    taken = {rule.before for rule in used}
+    return [*used, *(rule for rule in rules if rule.before not in taken)]

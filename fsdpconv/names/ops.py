@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import concatenate
-from fsdpconv.tensors.computed import Zeros
+from fsdpconv.tensors.computed import Shifted, Zeros
 from fsdpconv.tensors.lazy import LazyTensor, Shape
 
 
@@ -307,6 +307,33 @@ class Pad(NamedTuple):
 
     def inverse(self) -> Op:
         return Trim(*self)
+
+
+class Shift(NamedTuple):
+    """Adds a number to every value."""
+
+    amount: float
+
+    def apply(self, operands: Operands) -> Operands:
+        _require(all(tensor.dtype.castable for tensor in operands.values()))
+        return {position: Shifted(tensor, self.amount) for position, tensor in operands.items()}
+
+    def inverse(self) -> Op:
+        return Shift(-self.amount)
+
+
+class ZeroBias(NamedTuple):
+    """Gives a weight a second tensor, of zeros for its last axis; or takes that away."""
+
+    undo: bool = False
+
+    def apply(self, operands: Operands) -> Operands:
+        weights = {position: tensor for position, tensor in operands.items() if position.slot == 0}
+        biases = {Position(1, numbers): Zeros(t.dtype, t.shape[-1:]) for (_, numbers), t in weights.items()}
+        return weights if self.undo else weights | biases
+
+    def inverse(self) -> Op:
+        return ZeroBias(not self.undo)
 
 
 class Expect(NamedTuple):

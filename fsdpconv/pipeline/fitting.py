@@ -116,16 +116,8 @@ def _search(weights: Weights, job: Job, knowledge: Knowledge) -> Search:
 
 
 def _unchecked(weights: Weights, job: Job) -> Weights:
-    config, notes = weights.config, job.notes
-    if job.checkpoint.shapes_inferred:
-        notes.warn(
-            "These files store no global shapes, so without a known model (--model) a lost last rank goes unseen."
-        )
-    if weights.naming is PUBLISHED and any(map(_FUSED_EXPERTS.search, weights.tensors)):
-        notes.warn(
-            "The experts are fused, and without a known model (--model) they stay so. If they are published apart, "
-            "only transformers 5 loads the result."
-        )
+    config = weights.config
+    _warn_of_what_goes_unseen(weights, job)
     if config is None:
         return replace(weights, verdict=f"{verdict.NOT_CHECKED}: there is no config.json.")
     if config.library is Library.DIFFUSERS:
@@ -139,6 +131,22 @@ def _unchecked(weights: Weights, job: Job) -> Weights:
     if job.options.names == "hub" and config.library is Library.TRANSFORMERS:
         config = unknown.with_vocabulary_of(weights.tensors, config)
     return replace(weights, config=config, verdict=f"{verdict.NOT_CHECKED}: {reason}.")
+
+
+def _warn_of_what_goes_unseen(weights: Weights, job: Job) -> None:
+    notes = job.notes
+    if job.checkpoint.shapes_inferred:
+        notes.warn(
+            "These files store no global shapes, so without a known model (--model) a lost last rank goes unseen."
+        )
+    for doubt in job.checkpoint.doubts:
+        notes.warn(doubt)
+        notes.retract(doubt)
+    if weights.naming is PUBLISHED and any(map(_FUSED_EXPERTS.search, weights.tensors)):
+        notes.warn(
+            "The experts are fused, and without a known model (--model) they stay so. If they are published apart, "
+            "only transformers 5 loads the result."
+        )
 
 
 def _tell_decisions(fit: Fit, weights: Weights, job: Job) -> None:

@@ -9,6 +9,7 @@ from fsdpconv.errors import Error, UnsupportedError
 from fsdpconv.model import pipelines, side_files
 from fsdpconv.model.base_model import BaseModel, find_base
 from fsdpconv.model.config import Config
+from fsdpconv.model.trainer_signs import trainer_of
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.options import Options, Sources, source_list
 from fsdpconv.readers.checkpoint import Checkpoint
@@ -58,6 +59,11 @@ class Job:
         if name is None:
             return None
         return side_files.Folder(find_base(name, self.open_files, "--tokenizer").folder, name, beside_checkpoint=False)
+
+    @cached_property
+    def saved_by(self) -> str | None:
+        """The trainer that the files look like."""
+        return trainer_of(self.candidate, self.checkpoint, self.folders)
 
     def base_tensors(self) -> Tensors:
         """For comparing with, where the job can do without them."""

@@ -1,12 +1,16 @@
 """The steps that find out which names the tensors have, and give them the published ones."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 from fsdpconv.errors import DamagedError, UnsupportedError
+from fsdpconv.model.run_settings import settings_of
 from fsdpconv.names.naming import PUBLISHED
-from fsdpconv.names.recognition import recognise
+from fsdpconv.names.recognition import Evidence, recognise
 from fsdpconv.names.rules import Translation
+from fsdpconv.notes import Notes
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.lazy import Tensors, spot_check
@@ -14,8 +18,27 @@ from fsdpconv.text import plural
 
 
 def recognise_names(weights: Weights, job: Job) -> Weights:
-    naming = recognise(weights.tensors, weights.config)
-    return replace(weights, naming=naming, stored_naming=naming)
+    def is_native(signs: Collection[str]) -> bool:
+        has_own_code = weights.config is not None and weights.config.has_own_code
+        return not job.base_tensors().keys().isdisjoint(signs) or (has_own_code and job.checkpoint.published)
+
+    settings = partial(settings_of, checkpoint=job.checkpoint, folders=job.folders)
+    evidence = Evidence(job.options.trainer, job.saved_by, settings, is_native)
+    naming = recognise(weights.left_out | weights.tensors, weights.config, evidence)
+    return _tied_if_headless(replace(weights, naming=naming, stored_naming=naming), job)
+
+
+def _tied_if_headless(weights: Weights, job: Job) -> Weights:
+    config, heads = weights.config, weights.naming.heads
+    if not heads or config is None or config.ties_head or job.options.fill_missing or job.options.names == "stored":
+        return weights
+    if any(name in weights.tensors or name in weights.left_out for name in heads):
+        return weights
+    job.notes.warn(
+        f"There is no {heads[0]}, as when {weights.naming.name} ties it to the embedding, though config.json does not. "
+        "Tied the config. If the head was frozen and not saved, use --fill-missing."
+    )
+    return replace(weights, config=config.with_field(("tie_word_embeddings",), True))
 
 
 def drop_bookkeeping(weights: Weights, job: Job) -> Weights:
@@ -44,6 +67,7 @@ def publish_names(weights: Weights, job: Job) -> Weights:
     if naming.foreign:
         _refuse_untranslated(translation, weights, model_type)
         job.notes.tell(f"Mapped {naming.name}'s names to those of {model_type}.")
+        job.notes.take_over(Notes(list(naming.remarks), list(naming.cautions)))
     elif weights.fit and weights.fit.changes_forms:
         job.notes.tell(f"Gave the tensors the names that {model_type} is published under.")
     left_out = naming.to_published(weights.left_out).tensors

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
 from fsdpconv.model.config import parse_setting
+from fsdpconv.names.recognition import TRAINER_OPTIONS
 from fsdpconv.storage.open_files import PathLike
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.transforms.casting import parse_dtype
@@ -41,6 +42,7 @@ class ReadOptions(TypedDict, total=False):
     tokenizer: PathLike | None
     set_config: str | Sequence[str] | Mapping[str, object] | None
     strict: bool
+    trainer: str | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Options:
     tokenizer: str | None
     set_config: tuple[str, ...]
     strict: bool
+    trainer: str | None
 
     @property
     def selects(self) -> bool:
@@ -115,6 +118,12 @@ def _choice(given: ReadOptions, name: str) -> str:
     return str(value)
 
 
+def _trainer(name: str | None) -> str | None:
+    if name is not None and name.lower() not in TRAINER_OPTIONS:
+        raise UsageError(f"--trainer must be one of {', '.join(TRAINER_OPTIONS)}, not {name!r}.")
+    return name and name.lower()
+
+
 def parse_options(given: ReadOptions) -> Options:
     if unknown := given.keys() - ReadOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {sorted(unknown)[0]!r}")
@@ -136,6 +145,7 @@ def parse_options(given: ReadOptions) -> Options:
         tokenizer=_path(given.get("tokenizer")),
         set_config=_settings(given.get("set_config")),
         strict=given.get("strict", False),
+        trainer=_trainer(given.get("trainer")),
     )
     for setting in options.set_config:
         parse_setting(setting)

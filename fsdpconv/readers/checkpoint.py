@@ -50,6 +50,8 @@ class Checkpoint:
     """Whether `tensors` is in the order in which the model listed them."""
     shapes_inferred: bool = False
     """Whether global shapes were added up from the shards, so that a lost last rank would not show."""
+    doubts: list[str] = field(default_factory=list)
+    """What may be missing without a trace. These are warned of unless a known model shows that nothing is."""
     published: bool = False
     """Whether the files are of the kind that save_pretrained writes, so that their names are taken to be final."""
 

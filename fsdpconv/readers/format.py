@@ -25,6 +25,10 @@ class Format(NamedTuple):
     """Whether other programs name their files alike, as with `.bin`."""
     is_output: bool = False
     """Whether this is the format that we write, and that from_pretrained prefers."""
+    narrowed: Callable[[Candidate], Candidate] = lambda candidate: candidate
+    """What the user means by pointing at one of a candidate's files, if not the whole."""
+    pointers: tuple[str, ...] = ()
+    """The text files, one folder up, in which the trainer names the checkpoint to go on from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +46,8 @@ class Candidate:
     index: Place | None = None
     companions: tuple[str, ...] = ()
     """The names of files that belong with these, and so are no other checkpoint, but that are not read."""
+    subfolders: tuple[str, ...] = ()
+    """The folders beside the files that belong to them, and so hold no other checkpoint."""
     named: tuple[Place, ...] = ()
     """The files that the user pointed at."""
     subpath: tuple[str, ...] = ()

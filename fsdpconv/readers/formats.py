@@ -1,14 +1,16 @@
 """Every format that is read."""
 
 from fsdpconv.readers.dcp.format import DCP
+from fsdpconv.readers.deepspeed.format import DEEPSPEED
 from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.pickles.fairseq2 import FAIRSEQ2
 from fsdpconv.readers.pickles.format import PICKLES
 from fsdpconv.readers.safetensors.plain import SAFETENSORS
 from fsdpconv.readers.safetensors.ranks import RANK_SAFETENSORS
 from fsdpconv.storage.base import Place
 
 # A format that knows its files by their whole names stands before one that goes by extension.
-FORMATS = (DCP, RANK_SAFETENSORS, SAFETENSORS, PICKLES)
+FORMATS = (DCP, DEEPSPEED, FAIRSEQ2, RANK_SAFETENSORS, SAFETENSORS, PICKLES)
 
 
 def candidates_in(folder: Place, names: list[str]) -> list[Candidate]:

@@ -29,6 +29,8 @@ _COUNTER = re.compile(
 )
 # Training state in a checkpoint that records no nesting, such as optimizer.state.exp_avg.decoder.weight
 _FLATTENED_STATE = re.compile(r"(chained_[0-9]+\.)?optim(izer)?\.(state|param_groups|distributed)\b|rng_state/")
+# state.layers.0.attention.wo.weight.ema_params
+_AVERAGE_AS_STATE = re.compile(r"(?:state\.)?(.+)\.ema(?:_params?)?")
 _PARAMETER = re.compile(r"(weight|bias|flat_param)$")
 _MOMENT = re.compile(r"(^|\.)(exp_avg|exp_avg_sq|momentum_buffer|square_avg)$")
 
@@ -190,10 +192,20 @@ def _select_key(checkpoint: Checkpoint, key: str) -> Selection | None:
         tensors = {(name[len(key) + 1 :],): t for name, t in inside.items() if name.startswith(f"{key}.")}
         if not tensors:
             return None
+    if averaged := _averaged_parameters(tensors):
+        return Selection(key, averaged, {}, [], is_training_state=False)
     weights = {checkpoint.tensors[path] for paths in weight_groups(checkpoint).values() for path in paths}
     like_weights = sum(t in weights or _PARAMETER.search(dotted(path[-1:])) is not None for path, t in tensors.items())
     is_state = 2 * like_weights <= len(tensors)
     return Selection(key, tensors, values, _below(checkpoint.module_order, key).get((), []), is_state)
+
+
+def _averaged_parameters(tensors: dict[KeyPath, LazyTensor]) -> dict[KeyPath, LazyTensor]:
+    """An average of the weights that is kept as an optimizer's state, and is all that that holds but counters."""
+    matches = [(_AVERAGE_AS_STATE.fullmatch(dotted(path)), tensor) for path, tensor in tensors.items()]
+    if any(match is None and tensor.shape for match, tensor in matches):
+        return {}
+    return {(match[1],): tensor for match, tensor in matches if match}
 
 
 def select(checkpoint: Checkpoint, key: str | None, where: object, notes: Notes) -> Selection:

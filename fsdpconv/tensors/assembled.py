@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from fsdpconv.errors import DamagedError
 from fsdpconv.tensors.boxes import boxes_of_range, row_major_strides, tiling_fault
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
+
+_MANY_PIECES = 64
 
 
 class Piece(NamedTuple):
@@ -23,28 +25,63 @@ class Piece(NamedTuple):
 class Assembled(LazyTensor):
     """Built by `assemble`, which proves that the pieces tile the shape."""
 
-    __slots__ = ("_starts", "pieces")
+    __slots__ = ("_hint", "_runs", "pieces")
 
-    def __init__(self, dtype: DType, shape: Shape, pieces: list[Piece], starts: list[int] | None) -> None:
+    def __init__(self, dtype: DType, shape: Shape, pieces: list[Piece]) -> None:
         super().__init__(dtype, shape)
         self.pieces = pieces
-        self._starts = starts
+        self._runs: tuple[list[LazyTensor], list[int]] | None = None
+        self._hint = 0
 
     def inputs(self) -> Sequence[LazyTensor]:
         return [piece.tensor for piece in self.pieces]
 
-    def fill(self, start: int, out: memoryview) -> None:
-        if self._starts is None:
-            self._fill_from_tiles(start, out)
-            return
-        index, size = bisect_right(self._starts, start) - 1, self.dtype.size
-        while out:
-            length = (self._starts[index + 1] - start) * size
-            self.pieces[index].tensor.fill(start - self._starts[index], out[:length])
-            index += 1
-            start, out = self._starts[index], out[length:]
+    def block_hint(self) -> int:
+        # Each expert's view of a stack asks, and the stack has pieces of every expert.
+        if len(self.pieces) < _MANY_PIECES or not self._hint:
+            self._hint = super().block_hint()
+        return self._hint
 
-    def _fill_from_tiles(self, start: int, out: memoryview) -> None:
+    def fill(self, start: int, out: memoryview) -> None:
+        if self._runs is None:
+            runs = list(_runs(self.dtype, self.shape, self.pieces, 0))
+            self._runs = runs, [0, *accumulate([run.numel for run in runs])]
+        runs, starts = self._runs
+        index, size = bisect_right(starts, start) - 1, self.dtype.size
+        while out:
+            length = (starts[index + 1] - start) * size
+            runs[index].fill(start - starts[index], out[:length])
+            index += 1
+            start, out = starts[index], out[length:]
+
+
+def _runs(dtype: DType, shape: Shape, pieces: list[Piece], axis: int) -> Iterator[LazyTensor]:
+    """Tensors whose elements follow each other. The pieces are sorted, and all share one index of each earlier axis."""
+    if len(pieces) == 1:
+        yield pieces[0].tensor
+        return
+    bands = [(key, list(band)) for key, band in groupby(pieces, lambda p: (p.offsets[axis], p.tensor.shape[axis]))]
+    if any(first + size != following for ((first, size), _), ((following, _), _) in pairwise(bands)):
+        bands = [((0, shape[axis]), pieces)]
+    for (first, size), band in bands:
+        if size == 1 or len(band) == 1:
+            yield from _runs(dtype, shape, band, axis + 1)
+        else:
+            corner = (0,) * axis
+            moved = [p._replace(offsets=(*corner, p.offsets[axis] - first, *p.offsets[axis + 1 :])) for p in band]
+            yield _Tiled(dtype, (*[1] * axis, size, *shape[axis + 1 :]), moved)
+
+
+class _Tiled(LazyTensor):
+    """Pieces that lie side by side, as column shards do."""
+
+    __slots__ = ("pieces",)
+
+    def __init__(self, dtype: DType, shape: Shape, pieces: list[Piece]) -> None:
+        super().__init__(dtype, shape)
+        self.pieces = pieces
+
+    def fill(self, start: int, out: memoryview) -> None:
         import numpy as np
 
         target = np.frombuffer(out, f"V{self.dtype.size}")
@@ -67,28 +104,29 @@ class Assembled(LazyTensor):
                     part[...] = scratch.view(part.dtype).reshape(part.shape)
 
 
-def _row_starts(shape: Shape, pieces: list[Piece]) -> list[int] | None:
-    """Where each piece starts, if they are whole rows that follow each other to the end."""
+def _are_whole_rows(shape: Shape, pieces: list[Piece]) -> bool:
+    """Whether they follow each other to the end, which is the usual case and quick to prove."""
     if not shape:
-        return [0, 1] if [(piece.offsets, piece.tensor.shape) for piece in pieces] == [((), ())] else None
+        return [(piece.offsets, piece.tensor.shape) for piece in pieces] == [((), ())]
     row, zeros, rest = 0, (0,) * (len(shape) - 1), shape[1:]
     for offsets, tensor, _ in pieces:
         if offsets != (row, *zeros) or not tensor.shape or tensor.shape[1:] != rest:
-            return None
+            return False
         row += tensor.shape[0]
-    return [0, *accumulate([piece.tensor.numel for piece in pieces])] if row == shape[0] else None
+    return row == shape[0]
 
 
 def assemble(name: str, dtype: DType, shape: Shape, pieces: Iterable[Piece], advice: str) -> LazyTensor:
     """The tensor that the pieces make, or an Unreadable that says why they make none."""
     kept = sorted((piece for piece in pieces if piece.tensor.numel), key=lambda piece: piece.offsets)
-    starts = _row_starts(shape, kept)
-    fault = None if starts else tiling_fault(shape, [(p.offsets, p.tensor.shape) for p in kept], name)
+    fault = (
+        None if _are_whole_rows(shape, kept) else tiling_fault(shape, [(p.offsets, p.tensor.shape) for p in kept], name)
+    )
     if any(piece.tensor.dtype is not dtype for piece in kept):
         fault = "its shards have different dtypes"
     if fault:
         return Unreadable(dtype, shape, DamagedError(f"{name} cannot be put together: {fault}. {advice}"))
-    return Assembled(dtype, shape, kept, starts)
+    return Assembled(dtype, shape, kept)
 
 
 def concatenate(name: str, ranked: Sequence[tuple[int | None, LazyTensor]], axis: int = 0) -> LazyTensor:

@@ -69,6 +69,24 @@ class Cast(LazyTensor):
                     self.overflowed = True
 
 
+class Shifted(LazyTensor):
+    """Another tensor's values with a number added, rounded to its dtype."""
+
+    __slots__ = ("amount", "source")
+
+    def __init__(self, source: LazyTensor, amount: float) -> None:
+        super().__init__(source.dtype, source.shape)
+        self.source, self.amount = source, amount
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return (self.source,)
+
+    def fill(self, start: int, out: memoryview) -> None:
+        from fsdpconv.tensors import numeric
+
+        numeric.encode(numeric.values(self.source, start, len(out) // self.dtype.size) + self.amount, self.dtype, out)
+
+
 class Reduced(LazyTensor):
     """The value of a DTensor's Partial placement: every rank's term, combined in rank order."""
 

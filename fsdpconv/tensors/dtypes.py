@@ -11,6 +11,8 @@ class DType:
     numpy: str | None = None
     storage: str | None = None
     """The class that torch.save names for a storage of this type."""
+    packs: int = 1
+    """How many numbers one element holds. safetensors counts those in the last axis, and torch the elements."""
 
     @property
     def castable(self) -> bool:
@@ -48,6 +50,7 @@ ALL = (
     DType("float8_e4m3fnuz", "F8_E4M3FNUZ", 1),
     DType("float8_e5m2fnuz", "F8_E5M2FNUZ", 1),
     DType("float8_e8m0fnu", "F8_E8M0", 1),
+    DType("float4_e2m1fn_x2", "F4", 1, "u1", packs=2),
 )
 BY_TORCH = {dtype.torch: dtype for dtype in ALL}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}

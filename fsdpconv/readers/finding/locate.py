@@ -1,6 +1,9 @@
 """Chooses the one checkpoint that the user means, among the candidates that the search found."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError, Error
 from fsdpconv.notes import Notes
@@ -29,7 +32,7 @@ def locate(sources: Sequence[Place], notes: Notes, key: str | None = None, outpu
         found = _without_earlier_result(found, output)
     rivals = _optimizers_asked_for(found, key) or _likely_weights(found)
     if len(rivals) > 1:
-        rivals = _without_copies(rivals, notes)
+        rivals = _without_copies(_as_ranks_of_one_job(_pointed_at(rivals, notes)), notes)
     if len(rivals) > 1:
         places = sorted((str(candidate.place) for candidate in rivals), key=natural)
         listing = "".join(f"\n  {place}" for place in places)
@@ -83,6 +86,34 @@ def _is_another_programs(candidate: Candidate) -> bool:
     return not (format.recognises(first) or may_be_damaged)
 
 
+def _pointed_at(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
+    """Of sibling folders, the one that a file such as DeepSpeed's `latest` names."""
+    for rival in rivals:
+        parent = rival.folders[0].parent
+        siblings = [each for each in rivals if each.format is rival.format and each.subpath[:-1] == rival.subpath[:-1]]
+        pointer = next((parent / name for name in rival.format.pointers if (parent / name).is_file()), None)
+        if (
+            pointer
+            and len(siblings) > 1
+            and rival.subpath[-1:] == (pointer.open().read(0, 256).decode("latin1").strip(),)
+        ):
+            notes.tell(f"Took {rival}, which {pointer} names.")
+            return [each for each in rivals if each is rival or each not in siblings]
+    return rivals
+
+
+def _as_ranks_of_one_job(rivals: list[Candidate]) -> list[Candidate]:
+    """checkpoint_0.pt and checkpoint_1.pt are named as steps are, but may say inside that they are two ranks."""
+    kinds = {(rival.format, rival.subpath, re.sub("[0-9]+", "*", rival.pattern), len(rival.files)) for rival in rivals}
+    if len(kinds) > 1 or rivals[0].whole_folder or len(rivals[0].files) > 1:
+        return rivals
+    joined = replace(rivals[0], files=[rival.files[0] for rival in rivals], sharded=True)
+    with suppress(Error):
+        if (rivals[0].read().ranks or 1) >= len(rivals) and joined.read().format.endswith("-ranks"):
+            return [joined]
+    return rivals
+
+
 def _without_copies(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
     """Of one step's copies, keep the sharded one; of consolidated ones, the one that transformers would load."""
     preferred = [candidate for candidate in rivals if candidate.sharded]
@@ -92,7 +123,7 @@ def _without_copies(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
         return rivals
     best = preferred[0]
     others = [candidate for candidate in rivals if candidate is not best]
-    if not all(_is_copy_of(best, other) for other in others):
+    if not others or not all(_is_copy_of(best, other) for other in others):
         return rivals
     kind = "sharded checkpoint" if best.sharded else "safetensors weights"
     notes.tell(f"Took the {kind} in {best}, and not the copy in {some(other.place for other in others)}.")
@@ -100,9 +131,16 @@ def _without_copies(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
 
 
 def _is_copy_of(best: Candidate, other: Candidate) -> bool:
-    if step_names(other) != step_names(best) or not is_named_as_consolidated(other):
+    # The Trainer and ms-swift write their copy beside the folder that DeepSpeed or Megatron names for the same step.
+    is_beside_tag = other.subpath == best.subpath[:-1] and _is_one_save(best, other.folders[0])
+    if (step_names(other) != step_names(best) and not is_beside_tag) or not is_named_as_consolidated(other):
         return False
     if best.sharded:
         return True
     both_or_neither_adapter = other.pattern.startswith("adapter") == best.pattern.startswith("adapter")
     return both_or_neither_adapter and other.subpath in (best.subpath, ("original",))
+
+
+def _is_one_save(inner: Candidate, folder: Place) -> bool:
+    is_a_step = re.fullmatch(r"checkpoint-[0-9]+", folder.name) is not None
+    return is_a_step or any((folder / name).is_file() for name in inner.format.pointers)

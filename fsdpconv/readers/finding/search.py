@@ -31,7 +31,7 @@ def search(sources: Sequence[Place]) -> list[Candidate]:
                 found.append(candidate)
             else:
                 found[found.index(match)] = _joined(match, candidate)
-    return found
+    return [candidate.format.narrowed(candidate) for candidate in found]
 
 
 def holds_shards(folder: Place) -> bool:
@@ -71,6 +71,7 @@ def _is_searched(folder_name: str) -> bool:
 def _walk(folder: Place, subpath: tuple[str, ...], seen: set[str]) -> Iterator[Candidate]:
     subfolders, names = folder.listing()
     for candidate in candidates_in(folder, names):
+        subfolders = [name for name in subfolders if name not in candidate.subfolders]
         yield replace(candidate, subpath=subpath)
     if len(subpath) == _DEEPEST:
         return

@@ -9,6 +9,7 @@ from fsdpconv.errors import parsing
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, Value, dotted
 from fsdpconv.readers.format import Candidate, Format
+from fsdpconv.readers.pickles import meta, olmo
 from fsdpconv.readers.pickles.local_shards import ShardReader
 from fsdpconv.readers.pickles.self_described import restore_parameters
 from fsdpconv.readers.pickles.tree import Tree, plain_value
@@ -26,12 +27,15 @@ def _claim(folder: Place, names: list[str]) -> list[Candidate]:
 
 def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     with collector_paused():
-        checkpoint = read_series("torch", candidate, _load, notes)
+        checkpoint = read_series("torch", candidate, load_file, notes)
+    with parsing(candidate):
+        olmo.restore(checkpoint)
+    meta.join_slices(checkpoint)
     restore_parameters(checkpoint)
     return checkpoint
 
 
-def _load(place: Place) -> RankFile:
+def load_file(place: Place) -> RankFile:
     source = open_torch_file(place.open())
     with parsing(place):
         tree, reader = Tree(source), ShardReader(source)

@@ -10,7 +10,7 @@ from fsdpconv import limits
 from fsdpconv.containers.torch_file import TorchFile
 from fsdpconv.containers.torch_tensors import dtype_named, naturals, plain_tensor, subclass_of, unsupported, unwrap
 from fsdpconv.containers.unpickler import Record, fields_of, kind_of
-from fsdpconv.errors import DamagedError, Error
+from fsdpconv.errors import DamagedError, Error, UnsupportedError
 from fsdpconv.readers.pickles import placements
 from fsdpconv.readers.pickles.placements import Cut
 from fsdpconv.readers.series.rank_file import LocalShards, Membership
@@ -28,6 +28,11 @@ class _Mesh(NamedTuple):
     coordinate: Shape | None
     membership: Membership | None
     names: tuple[Any, ...]
+
+    @property
+    def is_within_expert_group(self) -> bool:
+        """Whether it shards one expert-parallel rank's experts, and leaves the `ep` dimension itself out."""
+        return "ep_fsdp" in self.names and "ep" not in self.names
 
 
 class ShardReader:
@@ -79,6 +84,7 @@ class ShardReader:
         mesh = self._meshes[id(spec["mesh"])]
         kinds = [kind_of(placement) for placement in spec["placements"]]
         local = LocalShards(dtype, shape, mesh.membership, f"mesh {list(mesh.shape)} ({', '.join(kinds)})")
+        local.is_one_expert_group = mesh.is_within_expert_group
         if mesh.coordinate is None:
             return local
         cuts: dict[int, Cut] = {}
@@ -109,8 +115,15 @@ class ShardReader:
         return exact and isinstance(operation, str) and operation in REDUCTIONS and local.reduction in (None, operation)
 
     def _place(self, tensor: Stored, shape: Shape, cuts: list[Cut], name: str) -> list[tuple[Shape, LazyTensor]]:
+        in_shard_order = placements.as_shard_order(cuts)
+        if in_shard_order is None and placements.is_strided_twice(cuts):
+            raise UnsupportedError(
+                f"{name} in {self._source.file} has two strided placements on one axis, as FSDP2 over a packed "
+                "tensor-parallel weight gives. FSDP2 and DTensor order such rows differently, and the file does not "
+                "say which did. Load it in the training job, and save the weight gathered along tp."
+            )
         # The two readings of a strided placement differ only for some uneven sizes, where the local shape decides.
-        for reading in (placements.as_shard_order(cuts) or cuts, cuts):
+        for reading in (in_shard_order or cuts, cuts):
             dims = placements.local_runs(shape, reading)
             expected = placements.local_shape(dims)
             if tensor.shape == expected:

@@ -51,6 +51,11 @@ def as_shard_order(cuts: Sequence[Cut]) -> list[Cut] | None:
     return [cut._replace(split_factor=1) for cut in ordered]
 
 
+def is_strided_twice(cuts: Sequence[Cut]) -> bool:
+    dims = [cut.dim for cut in cuts if cut.split_factor > 1 and cut.ranks > 1]
+    return len(set(dims)) < len(dims)
+
+
 def local_shape(dims: Sequence[Runs]) -> Shape:
     return tuple(sum(map(len, runs)) for runs in dims)
 

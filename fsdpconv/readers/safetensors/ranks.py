@@ -12,8 +12,8 @@ from fsdpconv.readers.format import Candidate, Format
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.assembled import Piece, assemble
 from fsdpconv.tensors.copies import merge_replicas
-from fsdpconv.tensors.lazy import LazyTensor
-from fsdpconv.text import natural, some
+from fsdpconv.tensors.lazy import LazyTensor, Unreadable
+from fsdpconv.text import natural, rank_list, some
 
 _NAME = re.compile(r"shard-([0-9]+)-model-([0-9]+)-of-([0-9]+)\.safetensors")
 _ADVICE = "If each node saved to its own disk, pass every node's folder as SRC; otherwise those shards are lost."
@@ -57,12 +57,21 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     with parsing(candidate):
         checkpoint.tensors = {(name,): _join(name, pieces) for name, pieces in distinct.items()}
     every_rank_shares = any(len(pieces) == checkpoint.ranks > 1 for pieces in distinct.values())
-    if absent := _absent(present, checkpoint.ranks, series.pop(), every_rank_shares):
+    # A rank whose tensors another has saved writes nothing at all. One that had shards leaves gaps in them.
+    silent = set(range(1, checkpoint.ranks + 1)) - {shard for shard, _ in present}
+    is_whole = not any(isinstance(tensor, Unreadable) for tensor in checkpoint.tensors.values())
+    excused = silent if is_whole else set()
+    if absent := _absent(present, checkpoint.ranks, series.pop(), every_rank_shares, excused):
         checkpoint.problems.append(DamagedError(f"{candidate} is incomplete; missing: {some(absent)}. {_ADVICE}"))
+    elif silent:
+        ranks = rank_list([shard - 1 for shard in silent])
+        checkpoint.doubts.append(f"There is no file of {ranks}: it had nothing to write, or whole tensors are lost.")
     return checkpoint
 
 
-def _absent(present: set[tuple[int, int]], ranks: int, count: int, every_rank_shares: bool) -> list[str]:
+def _absent(
+    present: set[tuple[int, int]], ranks: int, count: int, every_rank_shares: bool, excused: set[int]
+) -> list[str]:
     """A rank writes no file of a number for which it holds nothing, so only some absences are losses."""
     writers: dict[int, int] = defaultdict(int)
     for _, number in present:
@@ -73,6 +82,7 @@ def _absent(present: set[tuple[int, int]], ranks: int, count: int, every_rank_sh
         for shard in range(1, ranks + 1)
         for number in range(1, count + 1)
         if (shard, number) not in present
+        and shard not in excused
         and (shard not in seen or not writers[number] or (every_rank_shares and writers[number] == ranks - 1))
     ]
 

@@ -14,7 +14,8 @@ _I_OF_N = re.compile(r"([0-9]+)[-_]of[-_]([0-9]+)")
 _WORLD = re.compile(r"world_?size[-_]?([0-9]+)|rank[-_]?[0-9]+[-_]of[-_]([0-9]+)")
 # What stands before the numbers of step_100, fp16 and v2
 _NOT_A_RANK = re.compile(r"(?:step|epoch|iter|iteration|checkpoint|ckpt|size|fp|bf|int|v)[-_=.]?$", re.IGNORECASE)
-_WORKER_FOLDER = re.compile(rf"(?:(?:global|local|[dtpem]p)[-_])?(?:{_WORKER})[-_.]?[0-9]+", re.IGNORECASE)
+# rank_3, mp_rank_00, pp_01
+_WORKER_FOLDER = re.compile(rf"((global|local|[dtpem]p)[-_])?({_WORKER})[-_.]?[0-9]+|[pt]p_[0-9]+", re.IGNORECASE)
 
 
 def _counters(name: str) -> list[tuple[int, int]]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from fsdpconv import limits
-from fsdpconv.errors import AmbiguousError, DamagedError, Error
+from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
 from fsdpconv.readers.series.file_names import is_i_of_n, names_a_rank, numbered, stated_world
@@ -113,7 +113,28 @@ def _join_shards(name: str, found: list[tuple[int, LazyTensor | LocalShards]], n
             "placements say, but FSDP2 with tensor parallelism then stored rows in another order. Test the model."
         )
     advice = f"The absent values are lost. {_SAVE_EVERY_RANK}"
+    if first.is_one_expert_group:
+        return _join_expert_groups(name, shards, advice)
     return assemble(name, first.dtype, first.shape, _pieces(shards), advice)
+
+
+def _join_expert_groups(name: str, shards: list[tuple[int, LocalShards]], advice: str) -> LazyTensor:
+    """The groups hold the experts in the order of their lowest ranks."""
+    groups: dict[frozenset[int], list[tuple[int, LocalShards]]] = defaultdict(list)
+    first, world = shards[0][1], 0
+    for rank, local in shards:
+        if local.membership is None or not local.membership.holders or not local.shape:
+            error = UnsupportedError(f"{name} is one expert-parallel rank's, and does not say which. Save with DCP.")
+            return Unreadable(first.dtype, first.shape, error)
+        groups[local.membership.holders].append((rank, local))
+        world = local.membership.world
+    pieces = [
+        piece._replace(offsets=(number * first.shape[0] + piece.offsets[0], *piece.offsets[1:]))
+        for number, holders in enumerate(sorted(groups, key=min))
+        for piece in _pieces(groups[holders])
+    ]
+    count = world // len(next(iter(groups)))
+    return assemble(name, first.dtype, (count * first.shape[0], *first.shape[1:]), pieces, advice)
 
 
 def _pieces(shards: list[tuple[int, LocalShards]]) -> list[Piece]:

@@ -32,6 +32,8 @@ class LocalShards:
     terms: int = 1
     """For Partial placements: how the ranks' terms combine, which one this is, and how many there are."""
     order_in_doubt: bool = False
+    is_one_expert_group: bool = False
+    """Whether the ranks outside its mesh hold other experts under the same name."""
     error: Error | None = None
 
 

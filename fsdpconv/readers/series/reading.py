@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
+from fsdpconv.errors import Error
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, dotted
 from fsdpconv.readers.format import Candidate
@@ -13,13 +15,14 @@ from fsdpconv.readers.series.grouping import require_promised, resolve_series
 from fsdpconv.readers.series.merging import load_each, merge
 from fsdpconv.readers.series.rank_file import RankFile
 from fsdpconv.storage.base import Place
+from fsdpconv.tensors.lazy import LazyTensor, same_bytes
 
 _SLICED = re.compile(r"flat_param|_fsdp_shard|shard_metadata")
 
 
 def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankFile], notes: Notes) -> Checkpoint:
     load = cache(load)
-    named = candidate.named
+    named, siblings = candidate.named, [file for file in candidate.files if file not in candidate.named]
     if len(named) > 1 or (named and not candidate.index and _stands_alone(load(named[0]))):
         candidate = replace(candidate, files=list(named))
     places, promised, problems = resolve_series(candidate)
@@ -30,7 +33,26 @@ def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankF
     require_promised(checkpoint, promised, candidate.index)
     if len(places) == 1 and names_a_rank(places[0]) and _stands_alone(files[0]):
         notes.warn(f"{places[0]} is one rank's file. If it holds only shards or a pipeline stage, so does the result.")
+    elif len(places) == 1 and siblings and _has_other_values(siblings[0], files[0], load):
+        doubt = (
+            f"{siblings[0]} holds other values under the same names as {places[0]}. If they are the shards of one "
+            "model, and no steps or epochs, the result is only a part of it."
+        )
+        notes.tell(doubt)
+        checkpoint.doubts.append(doubt)
     return checkpoint
+
+
+def _has_other_values(sibling: Place, file: RankFile, load: Callable[[Place], RankFile]) -> bool:
+    """Going by one tensor, the largest. A sibling that does not open is no concern of this file's."""
+    own = {path: tensor for path, tensor in file.tensors.items() if isinstance(tensor, LazyTensor)}
+    with suppress(Error):
+        other = load(sibling).tensors
+        if shared := [path for path in own if path in other]:
+            path = max(shared, key=lambda path: own[path].numel)
+            twin = other[path]
+            return not isinstance(twin, LazyTensor) or not same_bytes(own[path], twin)
+    return False
 
 
 def _stands_alone(file: RankFile) -> bool:

@@ -1,6 +1,7 @@
 """Tensors as one safetensors file, or as shards with an index."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,9 @@ def one_file(name: str, tensors: Tensors, metadata: dict[str, str] | None = None
         if tensor.dtype.safetensors is None or key in header or not is_valid_text:
             raise UnsupportedError(f"safetensors cannot hold {key} ({tensor.dtype}). Use --exclude, or to-torch.")
         offsets = (position, position + tensor.nbytes)
-        header[key] = {"dtype": tensor.dtype.safetensors, "shape": tensor.shape, "data_offsets": offsets}
+        packs = tensor.dtype.packs
+        shape = tensor.shape if packs == 1 else (*tensor.shape[:-1], math.prod(tensor.shape[-1:]) * packs)
+        header[key] = {"dtype": tensor.dtype.safetensors, "shape": shape, "data_offsets": offsets}
         position += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -1,0 +1,1 @@
+"""One table of rules for each trainer that has names of its own."""

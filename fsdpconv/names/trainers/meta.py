@@ -1,0 +1,52 @@
+"""The names of Meta's Llama code, which Mistral's and lingua share, and gpt-fast's variation on them."""
+
+import re
+
+from fsdpconv.names.rules import Rule
+from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary
+from fsdpconv.tensors.lazy import LazyTensor
+
+SIGN = re.compile(r"tok_embeddings\.weight|layers\.\d+\.attention\.(wo|wq)\.weight")
+_RECOMPUTED = re.compile(r"(rope\.freqs|freqs_cis|rope_embeddings\.freqs_cis|.*\.inner_attention\.rope\.freqs)")
+_TIED_HEAD = "output.tied_module"
+
+LAYER = modules(
+    {
+        "attention.wo": "self_attn.o_proj",
+        "feed_forward.w1": "mlp.gate_proj",
+        "feed_forward.w3": "mlp.up_proj",
+        "feed_forward.w2": "mlp.down_proj",
+        "attention_norm": "input_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+    }
+)
+
+
+def top(run: Run, *heads: str) -> list[Rule]:
+    ends = (rule for head in heads for rule in vocabulary(run, ("tok_embeddings", head), LLAMA_ENDS))
+    return [*modules({"norm": "model.norm"}), *dict.fromkeys(ends)]
+
+
+def _rules(run: Run) -> list[Rule]:
+    attention = Attention.of(run.config).apart((f"attention.w{letter}" for letter in "qkv"), paired=True)
+    return [*top(run, "output", _TIED_HEAD), *layers("layers", LAYER + attention)]
+
+
+def _gpt_fast_rules(run: Run) -> list[Rule]:
+    attention = Attention.of(run.config).fused("attention.wqkv", grouped=False, paired=True)
+    return [*top(run, "output"), *layers("layers", LAYER + attention)]
+
+
+def _is_redundant(name: str, tensor: LazyTensor) -> bool:
+    return _RECOMPUTED.fullmatch(name) is not None
+
+
+_HEADS = ("output.weight", f"{_TIED_HEAD}.weight")
+META = Trainer("Meta", SIGN, ("llama", "mistral"), _rules, _HEADS, _is_redundant)
+LINGUA = META._replace(name="lingua", sign=re.compile(re.escape(_HEADS[1])))
+GPT_FAST = META._replace(
+    name="gpt-fast",
+    sign=re.compile(r"layers\.\d+\.attention\.wqkv\.weight"),
+    model_types=("llama", "mistral", "qwen2"),
+    rules=_gpt_fast_rules,
+)

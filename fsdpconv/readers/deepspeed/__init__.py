@@ -1,0 +1,1 @@
+"""DeepSpeed's checkpoints: ZeRO stages 1 to 3, and universal ones."""

@@ -1,0 +1,151 @@
+"""Claims a DeepSpeed tag folder, and puts the state dict together from its files."""
+
+import math
+from functools import partial
+from typing import Any
+
+from fsdpconv.containers.torch_file import open_torch_file
+from fsdpconv.containers.torch_tensors import is_tensor, naturals, plain_tensor
+from fsdpconv.containers.unpickler import collector_paused
+from fsdpconv.errors import DamagedError, UnsupportedError, parsing
+from fsdpconv.notes import Notes
+from fsdpconv.readers.checkpoint import Checkpoint, Value, contained
+from fsdpconv.readers.deepspeed import files, partitions
+from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
+from fsdpconv.readers.format import Candidate, Format
+from fsdpconv.readers.pickles.format import PICKLES
+from fsdpconv.storage.base import Place
+from fsdpconv.tensors import views
+from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
+from fsdpconv.tensors.stored import storage_key
+
+_UNIVERSAL_FOLDER = "zero"
+_WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
+_ROOT = "module"
+
+
+def _claim(folder: Place, names: list[str]) -> list[Candidate]:
+    if not any(map(files.NAME.fullmatch, names)):
+        return []
+    patterns = (files.NAME, files.PIPELINE_LAYER, files.EXPERT)
+    ours = [folder / name for name in names if any(pattern.fullmatch(name) for pattern in patterns)]
+    return [
+        Candidate(DEEPSPEED, "*_states.pt", [folder], ours, True, whole_folder=True, subfolders=(_UNIVERSAL_FOLDER,))
+    ]
+
+
+def _narrowed(candidate: Candidate) -> Candidate:
+    """The model file of stages 0 to 2 is a whole state dict in the training dtype, for those who point at it."""
+    if [file.name for file in candidate.named] != [_WHOLE_MODEL_FILE]:
+        return candidate
+    return Candidate(PICKLES, _WHOLE_MODEL_FILE, candidate.folders, list(candidate.named), True, named=candidate.named)
+
+
+def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
+    folder = files.sort_files(candidate)
+    if 0 not in folder.models:
+        raise DamagedError(
+            f"{candidate} is incomplete: the *_model_states.pt of rank 0 is missing, and only that names the weights "
+            "in ZeRO's partitions. If each node saved to its own disk, pass every node's folder as SRC."
+        )
+    with collector_paused(), parsing(candidate):
+        model = StateFile(folder.models[0])
+        _refuse_parallelism(model, candidate)
+        format, trained = _trained(model, folder, notes)
+        stored = {name: model.tensor(each, name) for name, each in model.fields[_ROOT].items() if is_tensor(each)}
+        tensors = _completed(trained | _frozen(model, folder), stored, model, is_partitioned=folder.is_stage_3)
+        others = {name: each for name, each in model.fields[_ROOT].items() if not is_tensor(each)}
+    checkpoint = Checkpoint(
+        format, {(_ROOT, name): tensor for name, tensor in tensors.items()}, files=len(candidate.files)
+    )
+    checkpoint.values = {(_ROOT, name): Value([partial(_itself, each)]) for name, each in others.items()}
+    for key in ("global_steps", "pytorch-lightning_version"):
+        if key in model.fields:
+            checkpoint.values[key,] = Value([partial(_itself, model.fields[key])])
+    checkpoint.ranks = len(folder.optimizers) or None
+    checkpoint.rank_files = {rank: str(place) for rank, place in folder.optimizers.items()}
+    return checkpoint
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _refuse_parallelism(model: StateFile, where: object) -> None:
+    fields = model.fields
+    if not isinstance(fields.get(_ROOT), dict):
+        raise unsupported(where, "pipeline parallelism")
+    if fields.get("mp_world_size", 1) != 1:
+        raise unsupported(where, f"tensor parallelism (mp_world_size is {fields['mp_world_size']})")
+    settings = fields.get("ds_config")
+    zero = settings.get("zero_optimization") if isinstance(settings, dict) else None
+    if isinstance(zero, dict) and zero.get("mics_shard_size", -1) > 0:
+        raise unsupported(where, "MiCS")
+
+
+def _trained(model: StateFile, folder: TagFolder, notes: Notes) -> tuple[str, Tensors]:
+    """The format's name, and the parameters that the optimizer had."""
+    where, listed = folder.candidate, model.fields.get("param_shapes")
+    universal = where.folders[0] / _UNIVERSAL_FOLDER
+    if listed and not folder.optimizers and universal.is_dir():
+        shapes = {name: shape for group in partitions.shapes_of(listed) for name, shape in group.items()}
+        return "deepspeed-universal", {name: _universal(universal, name, shape) for name, shape in shapes.items()}
+    if not folder.optimizers:
+        if folder.is_stage_3:
+            folder.require({}, model.fields.get("dp_world_size") or 1, "optim")
+        if listed:
+            notes.tell("There are no optim_states files, which have the weights in fp32, so they are as in training.")
+        return "deepspeed", {}
+    first = partitions.read_partition(folder.optimizers[min(folder.optimizers)])
+    places = folder.require(folder.optimizers, first.world, "optim")
+    found = [first, *map(partitions.read_partition, places[1:])]
+    if any((each.world, each.is_stage_3) != (first.world, folder.is_stage_3) for each in found):
+        raise DamagedError(f"The files in {where} are of different stages or numbers of ranks, so of different runs.")
+    partitions.require_one_step(found, folder)
+    if not listed:
+        raise UnsupportedError(f"{where} has no param_shapes in its model_states, so it is from before DeepSpeed 0.6.")
+    return "deepspeed-zero", partitions.cut(partitions.shapes_of(listed), found, where)
+
+
+def _universal(folder: Place, name: str, shape: Shape) -> LazyTensor:
+    place = folder / contained(name, folder.parent) / "fp32.pt"
+    if not place.is_file():
+        raise DamagedError(f"The universal checkpoint is incomplete: {place} is missing. Run ds_to_universal again.")
+    source = open_torch_file(place.open())
+    tensor = plain_tensor(source.root["param"] if isinstance(source.root, dict) else source.root, source, name)
+    # From stage 3 it is flat, and may be padded.
+    if tensor.shape != shape and (len(tensor.shape) != 1 or tensor.numel < math.prod(shape)):
+        tensor.spot_check()
+        raise DamagedError(f"{place} has the shape {list(tensor.shape)}, where param_shapes has {list(shape)}.")
+    return views.reshape(tensor, shape)
+
+
+def _frozen(model: StateFile, folder: TagFolder) -> Tensors:
+    """At stage 3 every rank's model file has a fragment of each. At the others they are whole in `module`."""
+    shapes = model.fields.get("frozen_param_shapes")
+    if not (folder.is_stage_3 and shapes):
+        return {}
+    world = len(folder.optimizers) or model.fields["dp_world_size"]
+    fragments: dict[str, list[LazyTensor]] = {name: [] for name in shapes}
+    for place in folder.require(folder.models, world, "model"):
+        file = model if place is model.place else StateFile(place)
+        for name, record in file.fields["frozen_param_fragments"].items():
+            fragments[name].append(file.tensor(record, name))
+    return {name: partitions.joined(name, naturals(shape), fragments[name]) for name, shape in shapes.items()}
+
+
+def _completed(parameters: Tensors, stored: Tensors, model: StateFile, *, is_partitioned: bool) -> Tensors:
+    """With the buffers and the ties, in the order of `module`. An alias gets its owner's values, not rounded ones."""
+    owners = dict(model.fields.get("shared_params") or {})
+    if not is_partitioned:  # Before 0.9.2, only a shared storage shows a tie.
+        by_storage = {storage_key(stored[name]): name for name in parameters if name in stored}
+        owners |= {name: by_storage[storage_key(t)] for name, t in stored.items() if storage_key(t) in by_storage}
+    aliases = {alias: parameters[owner] for alias, owner in owners.items() if owner in parameters}
+    buffers = set(model.fields.get("buffer_names") or ())
+    # At stage 3 a parameter in `module` is an empty placeholder.
+    whole = {name: tensor for name, tensor in stored.items() if tensor.numel or name in buffers or not is_partitioned}
+    tensors = whole | aliases | parameters
+    return {name: tensors[name] for name in dict.fromkeys([*stored, *tensors]) if name in tensors}
+
+
+DEEPSPEED = Format("deepspeed", _claim, _read, narrowed=_narrowed, pointers=("latest", "latest_universal"))

@@ -1,0 +1,139 @@
+"""The trained parameters, which ZeRO keeps in fp32 as flat partitions in the optimizer's files."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fsdpconv.containers.torch_tensors import is_tensor, naturals
+from fsdpconv.errors import DamagedError
+from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
+from fsdpconv.storage.base import Place
+from fsdpconv.tensors import views
+from fsdpconv.tensors.assembled import concatenate
+from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
+from fsdpconv.text import rank_list
+
+Groups = list[dict[str, Shape]]
+"""For each flat tensor, the parameters in it, in order."""
+
+
+class Partition(NamedTuple):
+    """What one rank's optimizer file holds. Adam's moments are not looked at."""
+
+    flats: list[LazyTensor]
+    world: int
+    is_stage_3: bool
+    gaps: list[Shape] | None
+    """For each group, the elements that follow each parameter."""
+    padding: Shape
+    """For each group, the elements that this rank has after the last parameter."""
+    step: float | None
+
+
+def shapes_of(groups: Any) -> Groups:
+    listed = [groups] if isinstance(groups, dict) else groups
+    return [{str.__str__(name): naturals(shape) for name, shape in group.items()} for group in listed]
+
+
+def read_partition(place: Place) -> Partition:
+    file = StateFile(place)
+    state = file.fields["optimizer_state_dict"]
+    if state.get("ds_zero_partition_groups"):
+        raise unsupported(place, "expert parallelism (AutoEP)")
+    is_stage_3 = "fp32_flat_groups" in state
+    records = state["fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"]
+    if not all(map(is_tensor, records)):
+        raise unsupported(place, "its weights offloaded to NVMe")
+    counts = state["partition_count"]
+    counts = naturals(counts if isinstance(counts, list) else [counts])
+    if len(set(counts)) > 1:
+        raise unsupported(place, "expert parallelism")
+    gaps = state.get("param_alignment_paddings")
+    return Partition(
+        [file.tensor(record, "A partition of the weights") for record in records],
+        counts[0],
+        is_stage_3,
+        gaps and [tuple(naturals([gap])[0] for gap in group) for group in gaps],
+        tuple(naturals([count])[0] for count in state.get("group_paddings") or ()),
+        _step(file, state.get("optimizer_state_dict") or state.get("base_optimizer_state")),
+    )
+
+
+def _step(file: StateFile, inner: Any) -> float | None:
+    """The files have no step of their own, but most optimizers count theirs."""
+    if not isinstance(inner, dict):
+        return None
+    for entry in (*inner.get("state", {}).values(), *inner.get("param_groups", ())):
+        step = entry.get("step")
+        if is_tensor(step):
+            from fsdpconv.tensors import numeric
+
+            return float(numeric.values(file.tensor(step, "step"), 0, 1)[0])
+        if type(step) in (int, float):
+            return float(step)
+    return None
+
+
+def require_one_step(partitions: Sequence[Partition], folder: TagFolder) -> None:
+    steps = {rank: each.step for rank, each in enumerate(partitions) if each.step is not None}
+    first = min(steps, default=0)
+    if others := [rank for rank, step in steps.items() if step != steps[first]]:
+        raise DamagedError(
+            f"The optim_states files in {folder.candidate} are from different steps: rank {first} is at step "
+            f"{steps[first]:g}, and {rank_list(others)} at step {steps[others[0]]:g}. The job probably died while "
+            "overwriting them; use a tag whose files are all from one step."
+        )
+
+
+def cut(groups: Groups, partitions: Sequence[Partition], where: object) -> Tensors:
+    if any(len(each.flats) != len(groups) for each in partitions):
+        raise _misfit(where, "they have another number of parameter groups")
+    cut_group = _cut_each_rank if partitions[0].is_stage_3 else _cut_joined
+    tensors: Tensors = {}
+    for number, shapes in enumerate(groups):
+        for each in partitions:
+            each.flats[number].spot_check()
+        tensors |= cut_group(shapes, partitions, number, where)
+    return tensors
+
+
+def _misfit(where: object, detail: str) -> DamagedError:
+    return DamagedError(
+        f"The optim_states files in {where} do not fit the param_shapes of its model_states: {detail}. They are from "
+        "different runs, or the weights were offloaded to NVMe."
+    )
+
+
+def _cut_joined(shapes: dict[str, Shape], partitions: Sequence[Partition], group: int, where: object) -> Tensors:
+    """Stages 1 and 2: the parameters lie end to end in a flat tensor, of which each rank has one stretch."""
+    flat = concatenate("A group of parameters", [(rank, each.flats[group]) for rank, each in enumerate(partitions)])
+    gaps = partitions[0].gaps[group] if partitions[0].gaps else (0,) * len(shapes)
+    needed = sum(map(math.prod, shapes.values())) + sum(gaps)
+    # Old releases align the end for NCCL, and do not say so.
+    padding = sum(sum(each.padding[group : group + 1]) for each in partitions) + 2 * len(partitions)
+    if not needed - sum(gaps[-1:]) <= flat.numel <= needed + padding:
+        raise _misfit(where, f"group {group} has {flat.numel:,} elements, where {needed:,} are needed")
+    tensors: Tensors = {}
+    position = 0
+    for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
+        tensors[name] = views.Slice(flat, position, shape)
+        position += math.prod(shape) + gap
+    return tensors
+
+
+def _cut_each_rank(shapes: dict[str, Shape], partitions: Sequence[Partition], group: int, where: object) -> Tensors:
+    """Stage 3: each rank has an equal share of every parameter, which is padded to make that so."""
+    flats, world = [each.flats[group] for each in partitions], len(partitions)
+    shares = [-(-math.prod(shape) // world) for shape in shapes.values()]
+    if any(flat.numel != sum(shares) for flat in flats):
+        raise _misfit(where, f"group {group} has not {sum(shares):,} elements on every rank")
+    tensors: Tensors = {}
+    position = 0
+    for (name, shape), share in zip(shapes.items(), shares, strict=True):
+        tensors[name] = joined(name, shape, [views.Slice(flat, position, (share,)) for flat in flats])
+        position += share
+    return tensors
+
+
+def joined(name: str, shape: Shape, shares: Sequence[LazyTensor]) -> LazyTensor:
+    return views.Slice(concatenate(name, list(enumerate(shares))), 0, shape)
