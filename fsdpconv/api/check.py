@@ -171,7 +171,8 @@ class _Examination:
             self.not_checked.append(f"names and shapes against the model: {self.verdict.partition(': ')[2]}")
             return []
         self.findings += check_structure(result.fit, result.config)
-        self.verdict = verdict.summary(result.fit)
+        is_as_stored = job.options.names == "stored"  # Which nothing is refused under.
+        self.verdict = hold_against_model(result, job).verdict if is_as_stored else verdict.summary(result.fit)
         in_order = result.names_for(result.fit.architecture.parameters).values()
         return [origin for names in in_order for name in names for origin in result.origins_of(name)]
 

@@ -89,6 +89,15 @@ def _as_files(inline: object, origin: str) -> Companions:
     return files
 
 
+def end_token_id(folder: Folder) -> int | None:
+    """That of eos_token, if it is an added token, as it nearly always is."""
+    token = folder.read_json(SETTINGS).get("eos_token") if SETTINGS in folder.names else None
+    text = token.get("content") if isinstance(token, dict) else token
+    added = folder.read_json("tokenizer.json").get("added_tokens") if text and "tokenizer.json" in folder.names else []
+    entries = [entry for entry in added if isinstance(entry, dict)] if isinstance(added, list) else []
+    return next((entry.get("id") for entry in entries if entry.get("content") == text), None)
+
+
 def token_count(folder: Folder) -> int | None:
     """One more than the highest id, where a JSON file tells. A large vocabulary is slow to parse."""
     if "tokenizer.json" in folder.names:

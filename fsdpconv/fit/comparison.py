@@ -28,6 +28,11 @@ class Comparison:
         return bool(self.conflicts or (self.missing and self.leftover))
 
     @property
+    def unplaced(self) -> int:
+        """How many weights the class has no use for, whether it would say so or not."""
+        return len(self.leftover) + sum(not roles.is_buffer(name) for name in self.tolerated)
+
+    @property
     def faults(self) -> int:
         return len(self.missing) + len(self.missing_buffers) + len(self.conflicts) + len(self.leftover)
 

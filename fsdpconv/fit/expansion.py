@@ -95,13 +95,17 @@ class _Expansion:
                     node = node.children[step]
                 node.facts[kind] = fact
         parameters = dict(self._walk(root, "", {}, None))
+        ties = {alias: kept for alias, kept, formula in self._facts["tie"] if self._value(formula, {})}
+        # Where it is not known which layers there are, nor is it known which of them share their weights.
+        if any(parameters[kept].needed_with not in (None, kept) for kept in ties.values() if kept in parameters):
+            raise Unknown
         return Architecture(
             name,
             "the built-in table",
             parameters,
             rules=self._rules("rule"),
             variants=self._rules("variant"),
-            ties={alias: kept for alias, kept, formula in self._facts["tie"] if self._value(formula, {})},
+            ties=ties,
             can_untie=about.get("can_untie", True),
             base_prefix=about.get("base", ""),
             embedding=about.get("embedding"),

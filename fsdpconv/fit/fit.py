@@ -25,6 +25,10 @@ class Circumstances:
     """Whether names without the class's base prefix are meant so, and do not show that a bare model was trained."""
     expects_gaps: bool = False
     """Whether the user has left tensors out, or wants them filled in."""
+    fills_gaps: bool = False
+    """Whether what is missing will be taken from the base model."""
+    is_class_chosen: bool = False
+    """Whether the config's class was set for these tensors, and is not just that of the model they started from."""
     is_quantized: bool = False
     left_out: Tensors = field(default_factory=dict)
     place: str = ""
@@ -42,6 +46,10 @@ class Fit:
     """How the weights of --model spell this class's names, which is how it is published."""
     rivals: tuple[str, ...] = ()
     """Other classes that the tensors fit just as well."""
+    part_of: str | None = None
+    """The config's own class, if the tensors may as well be that one's with whole layers missing."""
+    is_of_a_part: bool = False
+    """Whether `config` is one that was nested in the given one."""
 
     @property
     def architecture(self) -> Architecture:

@@ -1,7 +1,7 @@
 """Asks the authorities in turn, cheapest first, how some tensors fit the model of a config."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fsdpconv.fit.authorities import Authority, BaseHeaders, BuiltInTable
@@ -42,12 +42,22 @@ class Knowledge:
     def find_fit(self, search: Search) -> Fit | None:
         """None if nobody knows the model."""
         if self.config.library is Library.TRANSFORMERS:
-            return self._by_transformers(search)
+            whole = self._by_transformers(search)
+            is_misfit = (
+                whole is not None and whole.comparison.is_another_model and not search.circumstances.is_quantized
+            )
+            return (self._of_a_part(search) if is_misfit else None) or whole
         fit = None
         for authority in self.authorities():
             if fit is None or not search.is_good(fit):
                 fit = search.best(authority) or fit
         return fit
+
+    def _of_a_part(self, search: Search) -> Fit | None:
+        """One tower may have been trained alone, as AutoModelForCausalLM takes the text side of a multimodal model."""
+        parts = (replace(search, config=config).best(BuiltInTable()) for config in self.config.parts())
+        fits = [fit for fit in parts if fit and not fit.comparison.faults]
+        return replace(fits[0], is_of_a_part=True) if len(fits) == 1 else None
 
     def _by_transformers(self, search: Search) -> Fit | None:
         fit = next(map(search.best, self._table()), None)

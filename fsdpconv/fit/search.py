@@ -1,18 +1,19 @@
 """Finds the class, the prefix, the vocabulary and the labels under which some tensors fit best."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.fit.architecture import Architecture
 from fsdpconv.fit.authorities import Authority
-from fsdpconv.fit.comparison import Comparison, compare
+from fsdpconv.fit.comparison import compare
 from fsdpconv.fit.fit import Circumstances, Fit
+from fsdpconv.fit.resizing import resizings
 from fsdpconv.fit.spelling import Spelling, Vocabulary, spell, spell_published
+from fsdpconv.fit.twins import refuse_twins
 from fsdpconv.model.config import Config
+from fsdpconv.names.templates import folded
 from fsdpconv.tensors.lazy import Tensors
 
-_MOST_LABELS = 1 << 20
 # Where several classes have the same tensors, the usual one comes first.
 _USUAL_ORDER = (
     "ForConditionalGeneration",
@@ -38,24 +39,26 @@ class Search:
     base: Tensors
     """The weights of --model, if it has any."""
 
-    def best(self, authority: Authority, names: Sequence[str] | None = None) -> Fit | None:
-        """Among the classes that the authority knows, or those in `names`."""
+    def best(self, authority: Authority) -> Fit | None:
+        """Among the classes that the authority knows."""
         own = self.config.class_name
-        classes = sorted(authority.classes(self.config) if names is None else names, key=lambda name: name != own)
+        classes = sorted(authority.classes(self.config), key=lambda name: name != own)
         fits: list[Fit] = []
-        for name in classes:
+        for name in classes[:1] if self.circumstances.is_class_chosen and own in classes else classes:
             for fit in self._fits(authority, name):
                 fits.append(fit)
                 if name == own and self._settles_it(fit):
                     return fit
-        fits = sorted((fit for fit in fits if not self._only_strips_own_prefix(fit, fits)), key=self.rank)
+        own_fit = min((fit for fit in fits if fit.architecture.name == own), key=self.rank, default=None)
+        fits = sorted((fit for fit in fits if self._may_replace(fit, own_fit)), key=self.rank)
         if not fits:
             return None
-        self._refuse_twins(fits)
-        equals = [fit.architecture.name for fit in fits[1:] if self.rank(fit)[:-1] == self.rank(fits[0])[:-1]]
-        return replace(
-            fits[0], rivals=tuple(name for name in dict.fromkeys(equals) if name != fits[0].architecture.name)
-        )
+        best = fits[0]
+        refuse_twins(best)
+        equals = [fit.architecture.name for fit in fits[1:] if self.rank(fit)[:-1] == self.rank(best)[:-1]]
+        rivals = tuple(name for name in dict.fromkeys(equals) if name != best.architecture.name)
+        is_part = best.architecture.name != own and own_fit and _holds_all(own_fit) and _lacks_layers(own_fit)
+        return replace(best, rivals=rivals, part_of=own if is_part else None)
 
     def as_named(self, authority: Authority, name: str) -> Fit | None:
         """For one class, with no wrapper to remove."""
@@ -76,7 +79,7 @@ class Search:
             found.is_another_model and not self.circumstances.is_quantized,
             # Another class must account for everything. Otherwise the faults are told as those of the config's own.
             is_other_class and (found.is_another_model or self._is_hindered_by_packing(fit)),
-            found.faults,
+            self._faults(fit),
             bool(prefix.added) and not self.circumstances.keeps_bare_names,
             is_other_class,
             len(found.tolerated),
@@ -99,30 +102,22 @@ class Search:
         is_as_meant = not prefix.removed and (not prefix.added or self.circumstances.keeps_bare_names)
         return is_as_meant and self.is_good(fit) and not (self.circumstances.is_quantized and fit.comparison.missing)
 
-    def _only_strips_own_prefix(self, fit: Fit, fits: list[Fit]) -> bool:
-        """`model.*` without a head is the config's own class with its head missing, and no wrapped bare model."""
-        own = [other for other in fits if other.architecture.name == self.config.class_name]
-        removed = fit.spelling.prefix.removed
-        return fit.architecture.name != self.config.class_name and any(
-            not (other.comparison.missing and other.comparison.leftover)
-            and not other.spelling.prefix.added
-            and removed == f"{other.spelling.prefix.removed}.{other.architecture.base_prefix}".strip(".") != ""
-            for other in own
-        )
+    def _may_replace(self, fit: Fit, own: Fit | None) -> bool:
+        """It takes evidence to give up the config's own class: missing tensors may only have been frozen."""
+        name, found = fit.architecture.name, fit.comparison
+        if own is None or name == own.architecture.name:
+            return True
+        if found.unplaced > own.comparison.unplaced or _only_strips_base_prefix(fit, own):
+            return False
+        if not _holds_all(own):
+            return True
+        is_decoder_alone = name.endswith("ForCausalLM") and _lacks_layers(own)
+        return not (found.faults or self.circumstances.fills_gaps or is_decoder_alone)
 
-    def _refuse_twins(self, fits: list[Fit]) -> None:
-        """A policy beside its reference model, or a student beside its teacher."""
-        first = fits[0].spelling.prefix.removed
-        if not first or fits[0].comparison.missing or fits[0].comparison.conflicts:
-            return
-        for other in fits[1:]:
-            second, found = other.spelling.prefix.removed, other.comparison
-            is_apart = second and not f"{first}.".startswith(f"{second}.") and not f"{second}.".startswith(f"{first}.")
-            if is_apart and not (found.missing or found.conflicts):
-                raise AmbiguousError(
-                    f"The checkpoint holds a whole model under '{first}.' and another under '{second}.'. Choose one, "
-                    f"as with --include '{first}.*', or keep both with --names stored."
-                )
+    def _faults(self, fit: Fit) -> int:
+        found = fit.comparison
+        fillable = fit.base.in_memory.tensors.keys() if fit.base and self.circumstances.fills_gaps else set()
+        return found.faults - sum(name in fillable for name in (*found.missing, *found.missing_buffers))
 
     def _fits(self, authority: Authority, name: str) -> Iterator[Fit]:
         architecture = authority.describe(name, self.config)
@@ -166,9 +161,9 @@ class Search:
             return None
 
     def _resized(self, fit: Fit) -> Fit:
-        """The same fit under the vocabulary and the number of labels that end its conflicts, if there are such."""
+        """The same fit under the vocabularies and the number of labels that end its conflicts, if there are such."""
         resized = fit
-        for adapt in (_with_vocabulary, _with_labels):
+        for adapt in resizings(fit.config) if fit.comparison.conflicts else ():
             config = adapt(resized.config, resized.architecture, resized.comparison)
             architecture = config and fit.authority.describe(fit.architecture.name, config)
             if config and architecture:
@@ -178,29 +173,17 @@ class Search:
         return fit if resized.comparison.conflicts else resized
 
 
-def _surpluses(architecture: Architecture, comparison: Comparison) -> dict[str, int]:
-    """For each tensor that is of another size along just one axis, by how much."""
-    found = {}
-    for name, shape in comparison.conflicts.items():
-        wanted = architecture.parameters[name].outline().shape if name in architecture.parameters else ()
-        differences = [size - want for size, want in zip(shape, wanted, strict=False) if size != want]
-        if len(shape) == len(wanted) and len(differences) == 1:
-            found[name] = differences[0]
-    return found
+def _holds_all(fit: Fit) -> bool:
+    """Whether every tensor has its place in the class, under the name that it has there."""
+    return not (fit.comparison.leftover or fit.comparison.conflicts or fit.spelling.prefix.added)
 
 
-def _with_vocabulary(config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
-    embedding, surpluses = architecture.embedding, _surpluses(architecture, comparison)
-    tables = [name for name in surpluses if embedding in (name, architecture.ties.get(name))]
-    if not embedding or not tables:
-        return None
-    stated = config.number("vocab_size") or architecture.parameters[embedding].outline().shape[0]
-    return config.with_vocabulary(stated + surpluses[tables[0]]) if stated + surpluses[tables[0]] > 0 else None
+def _lacks_layers(fit: Fit) -> bool:
+    return any("#" in folded(name) for name in fit.comparison.missing)
 
 
-def _with_labels(config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
-    surpluses = _surpluses(architecture, comparison)
-    if not surpluses or len(surpluses) < len(comparison.conflicts):
-        return None
-    count = config.label_count + min(surpluses.values(), key=abs)
-    return config.with_labels(count) if 0 < count <= _MOST_LABELS else None
+def _only_strips_base_prefix(fit: Fit, own: Fit) -> bool:
+    """`model.*` without a head is the config's own class with its head missing, and no wrapped bare model."""
+    is_plausible = not (own.comparison.missing and own.comparison.leftover) and not own.spelling.prefix.added
+    inner = f"{own.spelling.prefix.removed}.{own.architecture.base_prefix}".strip(".")
+    return is_plausible and fit.spelling.prefix.removed == inner != ""

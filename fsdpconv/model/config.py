@@ -19,6 +19,7 @@ _DTYPE_FIELDS = ("dtype", "torch_dtype")
 _FLOATS = {"float64", "float32", "float16", "bfloat16"}
 _LONGEST_SHOWN = 100
 _TIE = "tie_word_embeddings"
+_INHERITED = (_TIE, *_DTYPE_FIELDS, "architectures", "transformers_version")
 
 FieldPath = tuple[str, ...]
 
@@ -123,6 +124,40 @@ class Config:
             return self
         change = f"{'.'.join(path)}: {shorten(old, _LONGEST_SHOWN)} -> {shorten(new, _LONGEST_SHOWN)}"
         return replace(self, fields=fields, changes=(*self.changes, change))
+
+    def with_setting(self, setting: str) -> Config:
+        """One --set-config."""
+        path, value = parse_setting(setting)
+        old: Any = self.fields
+        for key in path:
+            old = old.get(key) if isinstance(old, dict) else None
+        if type(old) in (int, float, bool) and isinstance(value, str):
+            raise UsageError(f"--set-config {setting} gives text, where config.json has {jsonfile.inline(old)}.")
+        return self.with_field(path, value)
+
+    def parts(self) -> list[Config]:
+        """Each nested model's config, as one of its own."""
+        parts = []
+        for key, section in self.fields.items():
+            if isinstance(section, dict) and isinstance(section.get("model_type"), str):
+                inherited = {name: self.fields[name] for name in _INHERITED if self.fields.get(name) is not None}
+                changes = (*self.changes, f"{key}: nested -> the whole config")
+                parts.append(replace(self, fields=inherited | section, changes=changes))
+        return parts
+
+    def without_quantization(self) -> Config:
+        config = self
+        for path in self._quantized_sections():
+            config = config.with_field((*path, "quantization_config"), None)
+        return config
+
+    @property
+    def states_quantization(self) -> bool:
+        return bool(self._quantized_sections())
+
+    def _quantized_sections(self) -> list[FieldPath]:
+        nested = [(key,) for key, value in self.fields.items() if isinstance(value, dict)]
+        return [path for path in ((), *nested) if "quantization_config" in _section(self.fields, path)]
 
     def with_labels(self, count: int) -> Config:
         """The names are transformers' defaults, since the trained ones are in no tensor."""

@@ -34,7 +34,8 @@ def component_for(pipeline: BaseModel, tensors: Tensors) -> BaseModel:
     if not best:
         chosen = [name for name in names if not components[name].tensors]
     if len(chosen) != 1:
-        example = pipeline.inside((chosen or names or ["unet"])[0]).name
+        usual = min(chosen or names or ["unet"], key=lambda name: not name.startswith(("unet", "transformer")))
+        example = pipeline.inside(usual).name
         which = f"fits {some(chosen)} of them" if best else "fits none of them"
         raise AmbiguousError(
             f"{pipeline.name} is a pipeline of {some(names, 8)}, and the checkpoint {which}. Name the component that "

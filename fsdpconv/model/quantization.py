@@ -36,7 +36,6 @@ def quantized(tensors: Tensors) -> set[str]:
 
 def has_packed_weights(tensors: Tensors) -> bool:
     """Whether any scheme, known to us or not, can be at work. Without one, every matrix is of plain floats."""
-    return bool(quantized(tensors)) or any(
-        len(tensor.shape) > 1 and not tensor.dtype.castable and tensor.dtype.torch not in ("bool", "int64")
-        for tensor in tensors.values()
-    )
+    matrices = (tensor for tensor in tensors.values() if len(tensor.shape) > 1)
+    narrow = sum(not tensor.dtype.castable and tensor.dtype.torch not in ("bool", "int64") for tensor in matrices)
+    return bool(quantized(tensors)) or narrow > 1  # One alone is a mask or a table.

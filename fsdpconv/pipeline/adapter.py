@@ -30,7 +30,9 @@ _REPEATABLE_INITS = ("pissa", "olora", "loftq")
 
 def take_out(weights: Weights, lora: Lora, job: Job) -> Weights:
     peft, settings, model, _ = lora
-    if len(peft.wrappers) > 1:
+    start = f"{settings.wrapper}." if settings.wrapper else ""
+    is_one_model = model is not None and model.modules.issuperset(peft.adapted_modules)
+    if len(peft.wrappers) > 1 and not is_one_model:
         first = min(peft.wrappers)
         raise AmbiguousError(
             f"The checkpoint holds adapters under {some(sorted(peft.wrappers))}. Leave one, by excluding the others "
@@ -41,7 +43,6 @@ def take_out(weights: Weights, lora: Lora, job: Job) -> Weights:
     changed = _changed_in_training(lora, set(whole), job)
     if changed and job.base:
         weights = weights.decided_by(job.base.identity())
-    start = f"{settings.wrapper}." if settings.wrapper else ""
     tensors = adapter_tensors(peft, settings, model, [*whole, *changed])
     stored_names = {tensor: name for name, tensor in weights.tensors.items()}
     adapter = {PREFIX + name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
@@ -69,7 +70,7 @@ def _is_on_parameter(target: Target, lora: Lora) -> bool:
     if len(peft.adapted_modules[target.name]) > 1 or settings.lists("target_parameters", weight):
         return True
     if model and target.name in model.modules:
-        return weight not in model.shapes
+        return placement.weight_of(target.name, model.shapes) is None
     return target.name.endswith(".experts")
 
 
@@ -90,6 +91,9 @@ def _changed_in_training(lora: Lora, saved_anyway: set[str], job: Job) -> list[s
             job.notes.tell("Biases were taken for frozen. With --model or --lora-config, trained ones would be kept.")
         return []
     spared = saved_anyway | peft.saved.keys() | packed_tensors(peft)
+    # PEFT merges into nn.MultiheadAttention for each step and takes that out again, which leaves rounding errors.
+    fused = tuple(name.removesuffix("in_proj_weight") for name in peft.base_paths if name.endswith("in_proj_weight"))
+    spared |= {name for name in peft.base_paths if name.startswith(fused) and name.endswith("weight")}
     spared |= {name for group in model.tied_groups for name in group[1:]}
     frozen = {name: tensor for name, tensor in peft.base.items() if name not in spared and name in model.shapes}
     respelled = model.respelled(base)
@@ -133,6 +137,11 @@ def hold_adapter_against_model(weights: Weights, job: Job) -> Weights:
     if option := next((option for option in _RESHAPING_OPTIONS if settings.fields.get(option)), None):
         return replace(weights, verdict=f"{NOT_CHECKED}: {option} changes the layers.")
     name, checked = model.architecture.name, f"checked by {model.architecture.source}"
+    if inner := model.prefix.removed.removeprefix(settings.wrapper).strip("."):
+        name = f"a module that holds {name} as '{inner}'"
+    if model.has_old_names:
+        name += " of transformers 4"
+        job.notes.tell("The adapter has transformers 4's names, which PEFT may not match with 5's. A merge suits both.")
     refusal = _refusal(weights, weights.lora, model)
     if refusal is None:
         return replace(weights, verdict=f"PEFT opens this on {name}, with every adapted layer {checked}.")
@@ -145,7 +154,7 @@ def hold_adapter_against_model(weights: Weights, job: Job) -> Weights:
 def _refusal(weights: Weights, lora: Lora, model: AdaptedModel) -> Error | None:
     start = f"{lora.settings.wrapper}." if lora.settings.wrapper else ""
     matches = (_MODULE.fullmatch(name.removeprefix(PREFIX)) for name in weights.tensors)
-    modules = dict.fromkeys(start + match[1] for match in matches if match)
+    modules = dict.fromkeys(start + match[1].replace(".base_layer", "") for match in matches if match)
     if strangers := [module.removeprefix(start) for module in modules if module not in model.modules]:
         return UnsupportedError(
             f"The adapter has {plural(len(strangers), 'layer')} that {model.architecture.name} lacks "

@@ -4,11 +4,13 @@ import re
 from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError, DamagedError
+from fsdpconv.fit.twins import several_models
 from fsdpconv.model.embedder import MODULES, Embedder, Module, find_embedder
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Embedding, Weights
 from fsdpconv.tensors.lazy import Shape, Tensors
 from fsdpconv.text import some
+from fsdpconv.transforms.edits import match_all
 
 # The transformer is `auto_model` before release 6, and `model` since.
 _TRANSFORMER = r"((?:[^.0-9]+\.)*){}\.(auto_model|model|embedding)\."
@@ -17,9 +19,12 @@ _ADVICE = "Give --model the folder that SentenceTransformer.save() writes for th
 
 def set_modules_aside(weights: Weights, job: Job) -> Weights:
     embedder = find_embedder(job.folders)
-    wrapper = _wrapper(weights.tensors, embedder.first.name if embedder else "0")
     if job.options.names == "stored":
         return weights
+    wrappers = _wrappers(weights.tensors, embedder.first.name if embedder else "0", job)
+    if embedder and len(wrappers) > 1:
+        raise several_models(wrapper.rstrip(".") for wrapper in wrappers)
+    wrapper = wrappers[0] if wrappers else None
     if embedder is None:
         _object_to_undescribed(weights, wrapper, job)
         return weights
@@ -53,11 +58,12 @@ def bring_modules_back(weights: Weights, job: Job) -> Weights:
     )
 
 
-def _wrapper(tensors: Tensors, first: str) -> str | None:
-    """What stands before the modules' names; None if the tensors are not named by modules."""
+def _wrappers(tensors: Tensors, first: str, job: Job) -> list[str]:
+    """What stands before the modules' names, in each model that the user has not left out."""
     pattern = re.compile(_TRANSFORMER.format(re.escape(first)))
-    matches = (pattern.match(name) for name in tensors if f"{first}." in name)
-    return next((match[1] for match in matches if match), None)
+    matches = {name: match for name in tensors if f"{first}." in name and (match := pattern.match(name))}
+    included = match_all(job.options.include, matches)[0] or matches
+    return sorted({matches[name][1] for name in included})
 
 
 def _of_later_modules(tensors: Tensors, wrapper: str, first: str) -> list[str]:
@@ -70,7 +76,8 @@ def _object_to_undescribed(weights: Weights, wrapper: str | None, job: Job) -> N
     starts = (f"{wrapper}0.auto_model.", f"{wrapper}0.model.")
     if wrapper is None or weights.config is None or not weights.config.model_type or job.options.rename:
         return
-    if not any(name.startswith(starts) for name in weights.tensors):
+    inner = [name for name in weights.tensors if name.startswith(starts)]
+    if not inner or any(".classifier." in name or ".score." in name for name in inner):  # A CrossEncoder pools nothing.
         return
     problem = f"These are the tensors of a sentence-transformers model, but no {MODULES} describes its modules"
     if later := _of_later_modules(weights.tensors, wrapper, "0"):

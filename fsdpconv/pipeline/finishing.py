@@ -30,11 +30,12 @@ def update_config(weights: Weights, job: Job) -> Weights:
         return weights
     config, requested = weights.config.without_fsdp_prefix(), job.options.dtype
     config = config.with_field(("transformers_weights",), None)  # It names a file of the base model's.
-    if "quantization_config" in config.fields and not is_quantized(weights):
+    if config.states_quantization and not is_quantized(weights):
         job.notes.tell("The weights are not quantized, so quantization_config was removed from config.json.")
-        config = config.with_field(("quantization_config",), None)
+        config = config.without_quantization()
+    is_set = any(setting.startswith(("dtype=", "torch_dtype=")) for setting in job.options.set_config)
     # A quantized model's floats are mostly scales, which say nothing of the dtype that it computes in.
-    stored = None if "quantization_config" in config.fields else casting.main_dtype(weights.tensors)
+    stored = None if config.states_quantization or is_set else casting.main_dtype(weights.tensors)
     if (dtype := requested or stored) and config.library is Library.TRANSFORMERS:
         config = config.with_dtype(dtype.torch, requested=requested is not None)
     return replace(weights, config=config)

@@ -11,11 +11,11 @@ from fsdpconv.fit.search import Search
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.quantization import has_packed_weights, quantized_modules
 from fsdpconv.names.naming import PUBLISHED
+from fsdpconv.pipeline.decisions import tell_decisions, tell_of_token_ids
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.knowledge import knowledge_of
 from fsdpconv.pipeline.naming import as_published
 from fsdpconv.pipeline.weights import Weights
-from fsdpconv.text import some
 
 _FUSED_EXPERTS = re.compile(r"\.experts\.gate_up_proj$")
 
@@ -37,10 +37,25 @@ def fit_to_model(weights: Weights, job: Job) -> Weights:
     if fit is None:
         return weights
     naming = fit.naming()
-    if fit.spelling.prefix.added and not fit.spelling.prefix.removed and search.circumstances.keeps_bare_names:
-        naming = naming.followed_by([rule.inverse() for rule in fit.spelling.prefix.rules])
+    prefix = fit.spelling.prefix
+    is_bare_as_meant = prefix.added and not prefix.removed and search.circumstances.keeps_bare_names
+    if is_bare_as_meant or _is_the_users(prefix.removed, weights, job):
+        naming = naming.followed_by([rule.inverse() for rule in prefix.rules])
     naming = weights.naming.then(naming)
+    if fit.is_of_a_part:
+        job.notes.tell(
+            f"The tensors are those of a part of {knowledge.config.class_name}, so its config is that part's."
+        )
+        weights = replace(weights, config=fit.config)
     return replace(weights, fit=fit, naming=naming, stored_naming=naming)
+
+
+def _is_the_users(prefix: str, weights: Weights, job: Job) -> bool:
+    """Whether --rename has put it there, as for going back into a wrapper."""
+    if not (prefix and job.options.rename):
+        return False
+    inside = (name for name in weights.tensors if name.startswith(f"{prefix}."))
+    return any(all(len(origin) < len(name) for origin in weights.origins_of(name)) for name in inside)
 
 
 def hold_against_model(weights: Weights, job: Job) -> Weights:
@@ -50,7 +65,7 @@ def hold_against_model(weights: Weights, job: Job) -> Weights:
     fit, notes = weights.fit, job.notes
     if fit is None:
         return _unchecked(weights, job)
-    if is_quantized(weights):
+    if is_quantized(weights) and not _has_misfit_vectors(fit):
         line = f"{verdict.NOT_CHECKED}: the weights are quantized."
     else:
         refusal = verdict.refusal(fit, shapes_inferred=job.checkpoint.shapes_inferred)
@@ -63,9 +78,15 @@ def hold_against_model(weights: Weights, job: Job) -> Weights:
     if job.options.names == "stored" and (weights.naming.foreign or fit.spelling.prefix.removed):
         notes.warn(f"Under these names {fit.architecture.name} would load random weights. Leave out --names stored.")
         line = f"{fit.architecture.name} does not open this under the stored names."
-    else:
-        _tell_decisions(fit, weights, job)
+    elif not fit.comparison.is_another_model or is_quantized(weights):
+        tell_decisions(fit, weights, job)
+        tell_of_token_ids(fit, weights.config, notes)
     return replace(weights, config=weights.config and _config_for(fit), verdict=line)
+
+
+def _has_misfit_vectors(fit: Fit) -> bool:
+    """No scheme packs a norm's weight, so those show another model's config even where the matrices are quantized."""
+    return any(len(shape) == 1 and "norm" in name.lower() for name, shape in fit.comparison.conflicts.items())
 
 
 def _is_misfit_meant(weights: Weights, job: Job) -> bool:
@@ -92,11 +113,11 @@ def with_final_fit(weights: Weights, job: Job) -> Weights:
     if final is None:
         return weights
     spelling = replace(final.spelling, prefix=fit.spelling.prefix)
-    return replace(weights, fit=replace(final, spelling=spelling, rivals=fit.rivals))
+    return replace(weights, fit=replace(final, spelling=spelling, rivals=fit.rivals, part_of=fit.part_of))
 
 
 def is_quantized(weights: Weights) -> bool:
-    is_stated = weights.config is not None and "quantization_config" in weights.config.fields
+    is_stated = weights.config is not None and weights.config.states_quantization
     return has_packed_weights(weights.tensors) if is_stated else bool(quantized_modules(weights.tensors))
 
 
@@ -108,6 +129,9 @@ def _search(weights: Weights, job: Job, knowledge: Knowledge) -> Search:
         saved_by_transformers=is_published or weights.naming.foreign,
         keeps_bare_names=bool(options.rename) or (config.beside_checkpoint and not job.candidate.sharded),
         expects_gaps=options.selects or options.fill_missing,
+        fills_gaps=options.fill_missing,
+        is_class_chosen=any(change.startswith("architectures:") for change in config.changes)
+        or any(setting.startswith("architectures=") for setting in options.set_config),
         is_quantized=is_quantized(weights),
         left_out=weights.naming.to_published(weights.left_out).tensors,
         place=str(job.candidate),
@@ -147,32 +171,6 @@ def _warn_of_what_goes_unseen(weights: Weights, job: Job) -> None:
             "The experts are fused, and without a known model (--model) they stay so. If they are published apart, "
             "only transformers 5 loads the result."
         )
-
-
-def _tell_decisions(fit: Fit, weights: Weights, job: Job) -> None:
-    prefix, name, notes = fit.spelling.prefix, fit.architecture.name, job.notes
-    if prefix.removed:
-        added = f", and put '{prefix.added}.' in its place" if prefix.added else ""
-        notes.tell(f"Removed the prefix '{prefix.removed}.'{added}, since the rest then fits {name}.")
-    elif prefix.added and any(key.startswith(f"{prefix.added}.") for key in weights.tensors):
-        notes.tell(f"Added the prefix '{prefix.added}.', under which {name} keeps its bare model.")
-    if weights.config and weights.config.class_name not in ("", name):
-        notes.tell(f"The tensors are those of {name}, and not of {weights.config.class_name} as the config says.")
-    if fit.rivals:
-        notes.tell(
-            f"The tensors fit {some(fit.rivals, 3)} just as well as {name}, which was taken as the likeliest. "
-            f"""To choose, use --set-config 'architectures=["{fit.rivals[0]}"]'."""
-        )
-    if weights.config and fit.config.label_count != weights.config.label_count:
-        notes.tell("No tensor holds the names of the labels. --set-config can put them into id2label and label2id.")
-    if job.options.names == "hub" and fit.architecture.unpublishable:
-        notes.warn(
-            f"save_pretrained reshapes {some(fit.architecture.unpublishable, 2)} of {name} in a way that is not "
-            "supported. They stay as they are in memory, so only transformers 5 may load the result."
-        )
-    old, new = weights.config and weights.config.number("vocab_size"), fit.config.number("vocab_size")
-    if old and new and new < old:
-        notes.warn(f"The vocabulary shrank from {old:,} to {new:,}. Check that the tokenizer fits it.")
 
 
 def _config_for(fit: Fit) -> Config:

@@ -1,6 +1,7 @@
 """The steps for a checkpoint that holds LoRA."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.pipeline import adapter
@@ -12,9 +13,9 @@ from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural, some
 from fsdpconv.transforms.lora import foundation, merge
 from fsdpconv.transforms.lora.methods import has_adapters
-from fsdpconv.transforms.lora.model import find_adapted_model
+from fsdpconv.transforms.lora.model import AdaptedModel, find_adapted_model
 from fsdpconv.transforms.lora.settings import find_settings
-from fsdpconv.transforms.lora.split import require_shared_rank, split_peft
+from fsdpconv.transforms.lora.split import PeftTensors, require_shared_rank, split_peft
 
 
 def apply_lora(weights: Weights, job: Job) -> Weights:
@@ -72,8 +73,14 @@ def _understood(weights: Weights, job: Job) -> Lora:
     knowledge = knowledge_of(weights, job)
     task = settings.fields.get("task_type")
     model = find_adapted_model(peft, knowledge.config, task, knowledge.authorities()) if knowledge else None
-    wrapper = min(peft.wrappers) if peft.wrappers else model.prefix.removed if model else ""
-    return Lora(peft, replace(settings, wrapper=wrapper), model)
+    return Lora(peft, replace(settings, wrapper=_wrapper(peft, model)), model)
+
+
+def _wrapper(peft: PeftTensors, model: AdaptedModel | None) -> str:
+    """What stands before a PeftModel's names, unless that is the model's own path to a part that PEFT was put on."""
+    prefixes = [*peft.wrappers, *([model.prefix.removed] if model else [])]
+    steps = zip(*(prefix.split(".") for prefix in prefixes), strict=False)
+    return ".".join(step[0] for step in takewhile(lambda step: len(set(step)) == 1, steps))
 
 
 def _merged(weights: Weights, lora: Lora, job: Job) -> Weights:

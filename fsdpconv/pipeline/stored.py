@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError, UnsupportedError
 from fsdpconv.model import side_files
-from fsdpconv.model.config import Config, Library, parse_setting
+from fsdpconv.model.config import Config, Library
 from fsdpconv.model.embedded import embedded_config
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Patterns, Weights
@@ -62,7 +62,7 @@ def find_config(weights: Weights, job: Job) -> Weights:
     if config is None and job.options.set_config:
         raise AmbiguousError("--set-config has no config.json to change. Name the base model with --model.")
     for setting in job.options.set_config:
-        config = config and config.with_field(*parse_setting(setting))
+        config = config and config.with_setting(setting)
     return replace(weights, config=config).decided_by(config and config.original)
 
 

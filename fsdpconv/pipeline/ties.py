@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from fsdpconv.fit.architecture import Architecture
+from fsdpconv.fit.architecture import Architecture, Parameter
 from fsdpconv.model import roles
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
@@ -114,8 +114,13 @@ def _untied(weights: Weights, job: Job, groups: Groups, different: dict[str, str
 def _without_unsaved(weights: Weights, job: Job) -> Weights:
     if weights.fit is None or job.options.names == "stored":
         return weights
-    unsaved = [name for name, parameter in weights.fit.architecture.parameters.items() if not parameter.is_saved]
+    unsaved = [name for name, parameter in weights.fit.architecture.parameters.items() if _is_computed(parameter)]
     names = [name for each in weights.names_for(unsaved).values() for name in each if name in weights.tensors]
     if names:
         job.notes.tell(f"Left out {some(names, 2)}, which the model computes itself.")
     return weights.without(set(names))
+
+
+def _is_computed(parameter: Parameter) -> bool:
+    """save_pretrained also leaves out some parameters, such as Marian's positions, which training does change."""
+    return parameter.is_buffer and not parameter.is_saved

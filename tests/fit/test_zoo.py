@@ -12,6 +12,8 @@ import torch
 from transformers.models.auto import modeling_auto
 
 import fsdpconv
+from fsdpconv.fit.authorities import BuiltInTable
+from fsdpconv.model.config import Config
 from tests.support import zoo
 from tests.support.common import assert_same, read_folder, read_json, real_warnings, save_dcp
 
@@ -68,6 +70,9 @@ def _published(name, sizes):
 def test_the_table_alone_gives_what_save_pretrained_does(name, sizes, without_transformers):
     model = _published(name, sizes)
     os.renames("expected/config.json", "base/config.json")
+    config = Config(read_json("base/config.json"), {}, "base", beside_checkpoint=False)
+    if name not in _ALWAYS and BuiltInTable().describe(name, config) is None:
+        pytest.skip("the table leaves it to the installed transformers")
     save_dcp({"model": model.state_dict()})
     result = fsdpconv.convert("ckpt", "out", model="base")
     assert real_warnings(result) == []

@@ -147,3 +147,14 @@ def test_another_librarys_files_come_along_unchanged():
     assert files == {name: data for name, data in snapshot("step").items() if "/" not in name}
     assert fsdpconv.diff("step", "out", dtype="bf16").equal
     assert statistics in fsdpconv.push("out", "me/model", dry_run=True).files
+
+
+def test_only_what_load_lora_weights_adapts_gets_its_file(pipeline):
+    """A pipeline's second denoiser has its adapter under the first one's name. A VAE has none."""
+    shutil.copytree("base/unet", "base/unet_2")
+    for name, model in (("unet_2", pipeline.unet), ("vae", pipeline.vae)):
+        model.add_adapter(peft.LoraConfig(r=2, target_modules=["conv1"]))
+        save_dcp(model.state_dict(), f"ckpt-{name}")
+        fsdpconv.convert(f"ckpt-{name}", name, model=f"base/{name}", lora="adapter", lora_alpha=8)
+    assert {name.partition(".")[0] for name in read_folder("unet_2")} == {"unet", "base_model"}
+    assert not Path("vae/pytorch_lora_weights.safetensors").exists()

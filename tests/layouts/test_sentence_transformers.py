@@ -115,3 +115,12 @@ def test_minilm_after_a_sharded_training_step():
     untrained = embeddings(model)
     model.load_state_dict(torch.load("gathered.pt"))
     assert torch.equal(embeddings("out"), embeddings(model)) and not torch.equal(embeddings(model), untrained)
+
+
+def test_a_student_gets_its_own_modules_and_not_its_teachers(model):
+    teacher = SentenceTransformer("base", device="cpu")
+    save_dcp(torch.nn.ModuleDict({"a_teacher": teacher, "student": shake(model)}).state_dict())
+    with pytest.raises(fsdpconv.AmbiguousError, match=r"--include 'student\.\*'"):
+        fsdpconv.convert("ckpt", "out", model="base")
+    assert fsdpconv.convert("ckpt", "out", model="base", include="student.*").warnings == []
+    assert torch.equal(embeddings("out"), embeddings(model))

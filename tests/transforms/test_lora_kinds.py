@@ -273,3 +273,68 @@ def test_check_finds_adapters_that_one_rank_alone_trained(rank):
     save_file(tensors, Path("saved/adapter_model.safetensors"))
     (finding,) = fsdpconv.check("saved").findings
     assert finding.severity == "damage" and f"rank {rank} of 4" in finding.message
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_peft_on_a_part_of_the_model_keeps_the_path_to_it(alone):
+    model = language_model()
+    model.save_pretrained("base")
+    model.model = shake(peft.get_peft_model(model.model, peft.LoraConfig(r=3, lora_alpha=7, target_modules=QV)))
+    save_dcp({name: tensor for name, tensor in model.state_dict().items() if "lora_" in name or not alone})
+    assert real_warnings(fsdpconv.convert("ckpt", "out", model="base", lora="adapter", lora_alpha=7)) == []
+    assert_close(peft.PeftModel.from_pretrained(load_strictly("base"), "out"), model)
+
+
+def test_a_peft_model_that_was_wrapped_twice():
+    trained = train(language_model(), target_modules=QV)
+    save_dcp({f"base_model.model.{name}": tensor for name, tensor in trained.state_dict().items()})
+    assert_both_routes("ckpt", trained)
+
+
+def test_added_tokens_in_a_model_with_a_bias_for_each():
+    def grown(base):
+        base.resize_token_embeddings(60, mean_resizing=False)
+        return base
+
+    assert_both_routes("alone", train(zoo.small_model("BartForConditionalGeneration"), grown, target_modules=QV), grown)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_tied_embedding_whose_last_rows_were_trained_by_hand(whole):
+    trained = train(language_model(tie_word_embeddings=True, vocab_size=400), target_modules=QV)
+    trained.get_input_embeddings().weight.requires_grad_().data[-2:] += 1
+    save_dcp({name: p.detach() for name, p in trained.named_parameters() if p.requires_grad or whole})
+    assert_both_routes("ckpt", trained, lora_alpha=7)
+
+
+@pytest.mark.parametrize("other", ["v", "model"])
+def test_the_advice_on_several_adapters_works_whatever_they_are_named(other):
+    model = train(language_model(), target_modules=QV, modules_to_save=["lm_head"])
+    model.add_adapter(other, peft.LoraConfig(target_modules=QV, modules_to_save=["lm_head"]))
+    save_dcp(model.state_dict())
+    with pytest.raises(fsdpconv.UnsupportedError) as refusal:
+        fsdpconv.convert("ckpt", "out", lora_alpha=7)
+    globs = re.findall(r"--exclude '(.*?)'", str(refusal.value))
+    fsdpconv.convert("ckpt", "out", lora="adapter", lora_alpha=7, exclude=globs)
+    assert_same(read_folder("out"), read_folder("saved"))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_multihead_attention(source):
+    fields = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    base = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**fields, image_size=8, patch_size=4))
+    trained, pixels = train(base, target_modules=["head.attention"]), torch.rand(1, 3, 8, 8)
+    for mode in ("merge", "adapter"):
+        assert fsdpconv.convert(source, mode, model="base", lora=mode, lora_config=SETTINGS).warnings == []
+    adapted = peft.PeftModel.from_pretrained(type(base).from_pretrained("base"), "adapter")
+    for model in (type(base).from_pretrained("merge"), adapted):
+        torch.testing.assert_close(model(pixel_values=pixels)[1], trained(pixel_values=pixels)[1], atol=1e-4, rtol=0)
+
+
+def test_the_tasks_class_is_kept_where_peft_saved_too_little():
+    def with_head(_):
+        return transformers.DebertaV2ForSequenceClassification.from_pretrained("base")
+
+    train(zoo.small_model("DebertaV2ForMaskedLM"), with_head, target_modules=["query_proj"], task_type="SEQ_CLS")
+    result = fsdpconv.convert("alone", "out", model="base", lora="merge", lora_config=SETTINGS)
+    assert "pooler.dense" in result.warnings[0] and result.verdict.startswith("DebertaV2ForSequenceClassification")

@@ -56,26 +56,28 @@ def declared_companions(
 def _vocabulary_tensors(peft: PeftTensors, model: AdaptedModel | None) -> set[str]:
     if model and model.embedding:
         return {model.embedding, model.head or model.embedding}
-    return set(filter(is_of_vocabulary, peft.base))
+    return set(filter(is_of_vocabulary, peft.base)) if roles.main_embedding(peft.base) else set()
 
 
 def unlike_base(own: Tensors, base: Tensors) -> list[str]:
-    """The weights that are not the base model's, by their first values. A remote matrix is not worth a request."""
+    """The weights that are not the base model's. A remote matrix is not worth a request."""
     names = []
     for name, tensor in own.items():
         other = base.get(name)
         if other is None or other.shape != tensor.shape:
             names.append(name)
         elif len(tensor.shape) < 2 or not any(file.remote for file in files_behind(other)):
-            names += [] if _start_alike(tensor, other) else [name]
+            # Training changes a layer everywhere, but an embedding perhaps in a few rows.
+            spans = tensor.spans() if is_of_vocabulary(name) else [(0, min(tensor.numel, _SAMPLE_ELEMENTS))]
+            names += [] if all(_are_alike(tensor, other, span) for span in spans) else [name]
     return names
 
 
-def _start_alike(first: LazyTensor, second: LazyTensor) -> bool:
+def _are_alike(first: LazyTensor, second: LazyTensor, span: tuple[int, int]) -> bool:
     """A run may have loaded the base model in another dtype, and saved it in a third."""
-    count = min(first.numel, _SAMPLE_ELEMENTS)
+    if first.dtype is second.dtype and first.read(*span) == second.read(*span):
+        return True
     if not (first.dtype.castable and second.dtype.castable):
-        return first.dtype is not second.dtype or first.read(0, count) == second.read(0, count)
-    ours = Cast(first, F32).read(0, count)
-    rounded = (Cast(Cast(second, dtype), F32) for dtype in (F32, BF16, F16))
-    return any(ours == theirs.read(0, count) for theirs in rounded)
+        return first.dtype is not second.dtype
+    ours = Cast(first, F32).read(*span)
+    return any(ours == Cast(Cast(second, dtype), F32).read(*span) for dtype in (F32, BF16, F16))

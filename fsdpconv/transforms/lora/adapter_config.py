@@ -40,6 +40,7 @@ def adapter_config(
     if settings.is_complete:
         # Only the names are worked out. A rank that it does not state is wrong, and is refused elsewhere.
         fields |= {"rank_pattern": {}} if "r" in given else {}
+        fields |= {"modules_to_save": None} if "modules_to_save" in given else {}
         fields |= {"target_modules": None} if given.get("target_parameters") else {}
     elif heads:  # verl says CAUSAL_LM of a critic too.
         given.pop("task_type", None)
@@ -48,7 +49,7 @@ def adapter_config(
 
 def _saved_modules(peft: PeftTensors) -> Collection[str]:
     """An adapter file does not mark them, but it has no other reason to hold a module's weight."""
-    if peft.holds_base:
+    if peft.holds_base or peft.is_as_in_memory:
         return peft.saved_modules
     plain = [name for name in (*peft.base, *peft.saved) if name in peft.saved or name not in peft.base_paths]
     modules = {name.removesuffix(".weight") for name in plain if name.endswith(".weight")}

@@ -1,6 +1,8 @@
 """The weights that an adapter is merged into: the checkpoint's own, the base model's, or some of each."""
 
 from fsdpconv.model.quantization import quantized
+from fsdpconv.tensors.assembled import concatenate
+from fsdpconv.tensors.computed import Zeros
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.transforms.lora.model import AdaptedModel
 from fsdpconv.transforms.lora.settings import Settings
@@ -39,21 +41,32 @@ def overlaid(base: Tensors, peft: PeftTensors, settings: Settings, model: Adapte
     for group in model.tied_groups if model else ():
         if any(map(peft.origins_of, group)):
             # Training only one of a tied pair leaves the others as they were before it.
-            frozen = [
-                peft.base[name] for name in group if name in peft.base and _is_frozen(name, base, group, peft, settings)
+            shared = [
+                peft.base[name] for name in group if name in peft.base and _is_shared(name, base, group, peft, settings)
             ]
-            before = frozen or [base[name] for name in group if name in base]
+            before = shared or [base[name] for name in group if name in base]
             for name in group:
-                if before and name not in peft.base and (frozen or name not in base):
+                if before and name not in peft.base and (shared or name not in base):
                     tensors[name] = before[0]
-    return tensors
+    return tensors | _resized_logit_biases(tensors, peft, model)
 
 
-def _is_frozen(name: str, base: Tensors, group: list[str], peft: PeftTensors, settings: Settings) -> bool:
-    """Where the vocabulary was resized, an adapter file also has untrained tensors, named as trained ones are."""
-    if name in peft.base_paths or name.endswith(".bias"):
+def _resized_logit_biases(tensors: Tensors, peft: PeftTensors, model: AdaptedModel | None) -> Tensors:
+    """BART's kin have a buffer that grows with the vocabulary, by zeros, and that PEFT does not save."""
+    head = (tensors | peft.saved).get(model.head or "") if model else None
+    resized: Tensors = {}
+    for name, bias in tensors.items():
+        if head and name.endswith("final_logits_bias") and len(bias.shape) == 2 and bias.shape[1] < head.shape[0]:
+            added = Zeros(bias.dtype, (bias.shape[0], head.shape[0] - bias.shape[1]))
+            resized[name] = concatenate(name, [(None, bias), (None, added)], axis=1)
+    return resized
+
+
+def _is_shared(name: str, base: Tensors, group: list[str], peft: PeftTensors, settings: Settings) -> bool:
+    """Whether it is still the tied tensor, and no copy of `modules_to_save`. An adapter file names both alike."""
+    if name in peft.base_paths or name.endswith(".bias") or peft.is_as_in_memory:
         return True
     steps = name.split(".")
     if any(settings.lists("modules_to_save", ".".join(steps[:depth])) for depth in range(1, len(steps))):
         return False
-    return any(other in base and base[other].shape != peft.base[name].shape for other in group)
+    return settings.is_complete or any(other in base and base[other].shape != peft.base[name].shape for other in group)

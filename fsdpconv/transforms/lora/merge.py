@@ -71,10 +71,11 @@ def place(tensors: Tensors, peft: PeftTensors, settings: Settings, model: Adapte
         if not own[module]:
             raise _cannot(f"there is no base weight {module}.weight")
         parameters = placement.targeted_parameters(own[module], settings)
-        if parameters or len(targets) > 1 or f"{module}.weight" not in tensors:
+        weight = placement.weight_of(module, tensors)
+        if parameters or len(targets) > 1 or weight is None:
             placements += placement.place_on_parameters(targets, parameters, shapes, settings, model)
         else:
-            placements.append(placement.place_on_layer(targets[0], shapes, settings, model))
+            placements.append(placement.place_on_layer(targets[0], weight, shapes, settings, model))
     return placements
 
 

@@ -14,7 +14,7 @@ _OTHER_METHOD = re.compile(
 )
 # AdaLoRA's singular values, and the LoRA of torchtune and others.
 _OTHER_LORA = re.compile(r"\.(lora_E|lora_[ab]|lora_[AB](\.[^.]+)?(?<!\.weight)(?<!\.bias)$)(\.|$)")
-_PROMPT = re.compile(r"^prompt_embeddings$|(^|\.)prompt_encoder\.\w+\.embedding\.weight$")
+_PROMPT = re.compile(r"^prompt_embeddings$|(^|\.)prompt_encoder\.\w+\.embedding(\.weight)?$")
 
 
 def has_adapters(names: Collection[str]) -> bool:

@@ -47,6 +47,11 @@ class AdaptedModel:
     def task(self) -> str | None:
         return _task_of(self.architecture.name)
 
+    @property
+    def has_old_names(self) -> bool:
+        """Whether the adapter has transformers 4's, where 5 has others."""
+        return any(form is not self.vocabulary.forms[number].memory for number, form in self.forms.items())
+
     @cached_property
     def _to_adapter(self) -> Table:
         return Table([rule.inverse() for rule in self.prefix.rules])

@@ -1,7 +1,7 @@
 """Which weight each adapter is added to, and which way round."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from itertools import permutations
 from typing import NamedTuple
 
@@ -51,8 +51,14 @@ def misfit(target: Target, shape: Shape) -> DamagedError:
     )
 
 
-def place_on_layer(target: Target, shapes: Shapes, settings: Settings, model: AdaptedModel | None) -> Placement:
-    weight = f"{target.name}.weight"
+def weight_of(module: str, names: Container[str]) -> str | None:
+    """What a layer's adapter is added to. That of nn.MultiheadAttention is for its fused q, k and v."""
+    return next((name for name in (f"{module}.weight", f"{module}.in_proj_weight") if name in names), None)
+
+
+def place_on_layer(
+    target: Target, weight: str, shapes: Shapes, settings: Settings, model: AdaptedModel | None
+) -> Placement:
     options = orientations(target, shapes[weight])
     if not options:
         raise misfit(target, shapes[weight])

@@ -9,6 +9,7 @@ from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.model import roles
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import some
+from fsdpconv.transforms.edits import matching
 from fsdpconv.transforms.lora.methods import refuse_other_methods
 
 PREFIX = "base_model.model."
@@ -79,6 +80,8 @@ class PeftTensors:
     """By module, the trained rows of `trainable_token_indices`."""
     wrappers: set[str] = field(default_factory=set)
     """What stands before each PeftModel's names. Empty for an adapter that was put straight into a model."""
+    is_as_in_memory: bool = False
+    """Whether the names have the adapter's own in them, and so mark every copy of `modules_to_save`."""
     stored_names: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """For each module, the stored tensors that adapt it; for each tensor, those that hold it."""
 
@@ -125,20 +128,29 @@ def _adapter_name(tensors: Tensors) -> str | None:
     if len(names) > 1:
         raise UnsupportedError(
             f"The checkpoint holds several adapters ({some(names)}), and which were active is not stored. Use --lora "
-            f"keep, or leave one for --lora adapter or merge by excluding the others: --exclude '*.{names[-1]}*'."
+            f"keep, or leave one by excluding the others: {_exclusions(names[-1], tensors)}."
         )
     return names[0] if names else None
 
 
+def _exclusions(adapter: str, tensors: Tensors) -> str:
+    """An adapter may be named as a module is, so the patterns say what stands before its name."""
+    owners = ("lora_*", "modules_to_save", "trainable_tokens_delta")
+    globs = [f"*.{owner}.{adapter}{end}" for owner in owners for end in (".*", "")]
+    return " ".join(f"--exclude '{glob}'" for glob in globs if matching(glob, tensors))
+
+
 class _Sorter:
     def __init__(self, adapter: str | None) -> None:
-        self._adapter, self._peft = adapter, PeftTensors()
+        self._adapter, self._peft = adapter, PeftTensors(is_as_in_memory=adapter is not None)
         self._factors: dict[str, Tensors] = defaultdict(dict)
         self._plain: Tensors = {}
 
     def add(self, stored: str, tensor: LazyTensor) -> None:
         peft = self._peft
         wrapper, is_in_peft_model, rest = f".{stored}".partition(f".{PREFIX}")
+        while rest.startswith(PREFIX):  # get_peft_model was called on a PeftModel.
+            rest = rest.removeprefix(PREFIX)
         name = f"{wrapper}.{rest}"[1:] if is_in_peft_model else stored
         if match := _match_factor(name):
             self._factors[match["module"]][match["kind"] + match["leaf"]] = tensor

@@ -18,7 +18,8 @@ from fsdpconv.writers.layouts.layout import DIFFUSERS_STEM, Layout
 from fsdpconv.writers.layouts.safetensors_files import one_file, shards_and_index
 from fsdpconv.writers.plan import PlannedFile
 
-_COMPONENT = re.compile(r"(unet|transformer|text_encoder)(_[0-9])?")
+_DENOISERS = {"UNet": "unet", "Transformer": "transformer", "DiT": "transformer"}
+_TEXT_ENCODER = re.compile(r"text_encoder(_2)?")
 
 
 def _applies(weights: Weights) -> bool:
@@ -34,14 +35,17 @@ def _companions(weights: Weights, job: Job) -> Companions:
     return {CONFIG: config_file(weights.config, job.folders)}
 
 
-def component_name(weights: Weights, job: Job) -> str | None:
-    """What a pipeline calls the model; None if it is no part of one."""
-    folder = job.base.folder if job.base else None
-    if folder and _COMPONENT.fullmatch(folder.name) and (_applies(weights) or pipelines.is_pipeline(folder.parent)):
-        return folder.name
-    if weights.config is None or not _applies(weights):
-        return None
-    return "unet" if "UNet" in weights.config.class_name else "transformer"
+def is_in_pipeline(job: Job) -> bool:
+    return job.base is not None and pipelines.is_pipeline(job.base.folder.parent)
+
+
+def lora_prefix(weights: Weights, job: Job) -> str | None:
+    """What load_lora_weights calls the model; None if it loads nothing into such a one, as with a VAE or T5."""
+    config = weights.config
+    if config and _applies(weights):
+        return next((prefix for word, prefix in _DENOISERS.items() if word in config.class_name), None)
+    name = job.base.folder.name if job.base and is_in_pipeline(job) else ""
+    return name if config and config.model_type.startswith("clip") and _TEXT_ENCODER.fullmatch(name) else None
 
 
 def lora_file(weights: Weights, settings: dict[str, Any], component: str, job: Job) -> PlannedFile:

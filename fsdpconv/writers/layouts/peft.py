@@ -6,7 +6,7 @@ from fsdpconv.companions.file import Companions
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.transforms.lora.adapter_config import adapter_config
-from fsdpconv.writers.layouts.diffusers import component_name, lora_file
+from fsdpconv.writers.layouts.diffusers import DIFFUSERS, is_in_pipeline, lora_file, lora_prefix
 from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, Layout
 from fsdpconv.writers.layouts.safetensors_files import one_file
 from fsdpconv.writers.layouts.sentence_transformers import split_modules
@@ -20,8 +20,10 @@ def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[Plann
     base = job.options.model or (weights.config.fields.get("_name_or_path") if weights.config else None)
     settings = adapter_config(peft, given, model, base or None)
     tensors, files = split_modules(weights)
-    if component := component_name(weights, job):
+    if component := lora_prefix(weights, job):
         files.append(lora_file(weights, settings, component, job))
+    elif is_in_pipeline(job) or DIFFUSERS.applies(weights):
+        job.notes.tell("load_lora_weights does not adapt this kind of model. Open it with PeftModel.from_pretrained.")
     return [one_file(ADAPTER, tensors), PlannedFile(ADAPTER_CONFIG, [jsonfile.render(settings)]), *files]
 
 

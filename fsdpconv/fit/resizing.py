@@ -1,0 +1,63 @@
+"""The changes that training makes to a model's sizes, and not to its base model's config: tokens, and labels."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from fsdpconv.fit.architecture import Architecture
+from fsdpconv.fit.comparison import Comparison
+from fsdpconv.model.config import Config, FieldPath
+
+Resizing = Callable[[Config, Architecture, Comparison], Config | None]
+"""Gives a config that may end some of the conflicts, or None."""
+
+_MOST_LABELS = 1 << 20
+
+
+def resizings(config: Config) -> Iterator[Resizing]:
+    yield _with_vocabulary
+    for key, section in config.fields.items():
+        if isinstance(section, dict) and "vocab_size" in section and (key,) != config.text_path:
+            yield partial(_with_field_grown, (key, "vocab_size"))
+    if "decoder_vocab_size" in config.fields:
+        yield partial(_with_field_grown, ("decoder_vocab_size",))
+    yield _with_labels
+
+
+def _surpluses(architecture: Architecture, comparison: Comparison) -> dict[str, int]:
+    """For each tensor that is of another size along just one axis, by how much."""
+    found = {}
+    for name, shape in comparison.conflicts.items():
+        wanted = architecture.parameters[name].outline().shape if name in architecture.parameters else ()
+        differences = [size - want for size, want in zip(shape, wanted, strict=False) if size != want]
+        if len(shape) == len(wanted) and len(differences) == 1:
+            found[name] = differences[0]
+    return found
+
+
+def _with_vocabulary(config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
+    """A speech model has no embedding, and shows its vocabulary in its head."""
+    embedding, surpluses = architecture.embedding, _surpluses(architecture, comparison)
+    tables = [name for name in surpluses if embedding in (name, architecture.ties.get(name))] or list(surpluses)
+    stated = config.number("vocab_size")
+    if stated is None and embedding in architecture.parameters:
+        stated = architecture.parameters[str(embedding)].outline().shape[0]
+    size = stated + surpluses[tables[0]] if stated and tables else 0
+    return config.with_vocabulary(size) if size > 0 else None
+
+
+def _with_field_grown(
+    path: FieldPath, config: Config, architecture: Architecture, comparison: Comparison
+) -> Config | None:
+    stated = (config.fields[path[0]] if len(path) > 1 else config.fields)[path[-1]]
+    surplus = next(iter(_surpluses(architecture, comparison).values()), 0)
+    return (
+        config.with_field(path, stated + surplus) if surplus and type(stated) is int and stated + surplus > 0 else None
+    )
+
+
+def _with_labels(config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
+    surpluses = _surpluses(architecture, comparison)
+    if not surpluses or len(surpluses) < len(comparison.conflicts):
+        return None
+    count = config.label_count + min(surpluses.values(), key=abs)
+    return config.with_labels(count) if 0 < count <= _MOST_LABELS else None

@@ -1,0 +1,125 @@
+"""Checkpoints that hold a part of a model, or more than one."""
+
+import pytest
+import torch
+import transformers
+
+import fsdpconv
+from tests.support import zoo
+from tests.support.common import (
+    assert_same,
+    edit_json,
+    language_model,
+    load_strictly,
+    logits,
+    randomize,
+    read_folder,
+    read_json,
+    real_warnings,
+    save_config,
+    save_dcp,
+)
+from tests.support.families import FAMILIES
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize("wrapper", ["", "model."])
+@pytest.mark.parametrize(
+    ("name", "trained"),
+    [
+        ("BartForConditionalGeneration", ("model.decoder.", "lm_head")),
+        ("T5ForConditionalGeneration", ("decoder.block.1.",)),
+        ("BertForSequenceClassification", ("classifier.",)),
+    ],
+)
+def test_the_trained_part_alone_stays_of_its_class(name, trained, wrapper):
+    model = zoo.small_model(name)
+    model.save_pretrained("base")
+    state = {key: tensor for key, tensor in model.state_dict().items() if key.startswith(trained)}
+    for tensor in state.values():
+        tensor += 1
+    save_dcp({"state_dict": prefixed(wrapper, state)})
+    assert "--fill-missing" in real_warnings(fsdpconv.convert("ckpt", "part", model="base"))[0]
+    assert real_warnings(fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)) == []
+    assert read_json("out/config.json")["architectures"] == [name]
+    assert_same(load_strictly("out", type(model)).state_dict(), model.state_dict())
+
+
+def test_an_encoder_alone_is_taken_for_one_with_a_note_that_can_be_answered():
+    save_config(zoo.small_model("T5ForConditionalGeneration"))
+    save_dcp(zoo.small_model("T5EncoderModel").state_dict())
+    assert any("were frozen" in note for note in fsdpconv.convert("ckpt", "first", model="base").notes)
+    result = fsdpconv.convert("ckpt", "out", model="base", set_config={"architectures": ["T5EncoderModel"]})
+    assert result.verdict.startswith("T5EncoderModel opens") and not any("frozen" in note for note in result.notes)
+
+
+def test_a_teacher_that_fits_better_is_not_taken_for_the_student():
+    teacher, student = language_model(), language_model(num_hidden_layers=1, seed=1)
+    save_config(teacher)
+    save_dcp(prefixed("teacher.", teacher.state_dict()) | prefixed("student.", student.state_dict()))
+    with pytest.raises(fsdpconv.AmbiguousError, match=r"--include 'student\.\*'"):
+        fsdpconv.convert("ckpt", "out", model="base")
+
+
+@pytest.mark.parametrize("base", ["Wav2Vec2ForPreTraining", "Wav2Vec2ForCTC"])
+def test_a_speech_model_gets_the_vocabulary_of_its_head(base):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    sizes |= {"conv_dim": (8, 8), "conv_kernel": (3, 3), "conv_stride": (2, 2), "num_conv_pos_embedding_groups": 2}
+    transformers.Wav2Vec2Config(**sizes, architectures=[base]).save_pretrained("base")
+    model = randomize(transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes, vocab_size=41)))
+    save_dcp(model.state_dict())
+    assert real_warnings(fsdpconv.convert("ckpt", "out", model="base")) == []
+    assert_same(load_strictly("out", transformers.AutoModelForCTC).state_dict(), model.state_dict())
+
+
+def test_the_text_side_of_a_multimodal_base_gets_its_own_config():
+    whole = FAMILIES["gemma3"]()
+    whole.save_pretrained("base")
+    model = randomize(transformers.Gemma3ForCausalLM(whole.config.text_config), seed=1)
+    save_dcp(model.state_dict())
+    assert real_warnings(fsdpconv.convert("ckpt", "out", model="base")) == []
+    torch.testing.assert_close(logits(load_strictly("out")), logits(model))
+
+
+def test_positions_that_save_pretrained_leaves_out_but_training_changes_are_kept():
+    model = zoo.small_model("MarianMTModel")
+    save_config(model)
+    save_dcp(model.state_dict())
+    fsdpconv.convert("ckpt", "out", model="base")
+    assert_same(type(model).from_pretrained("out").state_dict(), model.state_dict())
+
+
+def test_a_prefix_that_the_user_adds_stays():
+    model = language_model()
+    save_config(model)
+    save_dcp(model.state_dict())
+    fsdpconv.convert("ckpt", "out", model="base", rename="^=policy.")
+    assert_same(read_folder("out"), prefixed("policy.", model.state_dict()))
+
+
+def test_a_nested_quantization_config_goes_too():
+    model = FAMILIES["llava"]()
+    save_config(model)
+    text = read_json("base/config.json")["text_config"]
+    edit_json("base/config.json", text_config=text | {"quantization_config": {"quant_method": "gptq"}})
+    save_dcp(model.state_dict())
+    fsdpconv.convert("ckpt", "out", model="base")
+    assert read_json("out/config.json")["text_config"] == text
+
+
+def test_a_stray_scale_does_not_hide_another_models_config():
+    save_config(language_model(hidden_size=32))
+    save_dcp(language_model().state_dict() | {"a.input_scale": torch.ones(1)})
+    with pytest.raises(fsdpconv.DamagedError, match="has the shape"):
+        fsdpconv.convert("ckpt", "out", model="base")
+
+
+def test_settings_that_transformers_would_stumble_over():
+    save_config(language_model())
+    save_dcp(language_model().state_dict())
+    assert "pad_token_id" in fsdpconv.convert("ckpt", "out", model="base", set_config="pad_token_id=60").warnings[0]
+    with pytest.raises(fsdpconv.UsageError, match="gives text"):
+        fsdpconv.convert("ckpt", "second", model="base", set_config='num_hidden_layers="2"')

@@ -1,0 +1,187 @@
+"""Each trainer's names, against the logits that the trainer's own model computed."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import fsdpconv
+from tests.support.common import (
+    CASES,
+    FIXTURES,
+    assert_same,
+    edit_json,
+    load_strictly,
+    logits,
+    randomize,
+    read_folder,
+    read_json,
+    real_warnings,
+    save_config,
+    save_dcp,
+)
+
+TRAINERS = FIXTURES / "trainers"
+IDS = torch.arange(3, 15)[None] * 7 % 37
+META = TRAINERS / "meta-llama"
+
+
+def state_of(folder):
+    return torch.load(folder / "saved.pt")["model"]
+
+
+def assert_computes_as(folder, source="ckpt", **options):
+    result = fsdpconv.convert(source, "out", model=folder, dtype="fp32", overwrite=True, **options)
+    assert real_warnings(result) == [] and "opens this, with every" in result.verdict
+    with torch.no_grad():
+        found = load_strictly("out").eval()(IDS).logits[0, -3:]
+    torch.testing.assert_close(found, torch.tensor(torch.load(folder / "saved.pt")["logits"]), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("fixture", sorted(path.name for path in TRAINERS.iterdir()))
+def test_the_result_computes_what_the_trainers_model_did(fixture, without_transformers):
+    save_dcp({"model": state_of(TRAINERS / fixture)})
+    assert_computes_as(TRAINERS / fixture)
+    assert fixture.startswith(fsdpconv.inspect("ckpt").trainer.lower())
+
+
+def test_behind_a_wrappers_prefix():
+    folder = TRAINERS / "torchtune-llama"
+    save_dcp({"state_dict": {f"net.{name}": tensor for name, tensor in state_of(folder).items()}})
+    assert_computes_as(folder)
+
+
+def test_without_a_config_the_names_stay_and_a_warning_names_the_option():
+    state = state_of(TRAINERS / "olmo-core-olmo2")
+    save_dcp(state)
+    assert re.search("OLMo-core.*--model", fsdpconv.convert("ckpt", "out").warnings[0])
+    assert_same(read_folder("out"), state)
+
+
+def test_olmo_cores_own_config_tells_where_its_norms_are():
+    save_dcp({"model": state_of(TRAINERS / "olmo-core-llama")}, "step1/model_and_optim")
+    Path("step1/config.json").write_text(json.dumps({"model": {"block": {"name": "reordered_norm"}}}))
+    with pytest.raises(fsdpconv.DamagedError, match="reordered_norm"):
+        fsdpconv.convert("step1", "out", model=TRAINERS / "olmo-core-llama")
+
+
+def test_litgpts_old_order_of_rows():
+    folder, state = TRAINERS / "litgpt-qwen2", {}
+    for name, tensor in state_of(folder).items():
+        if ".qkv." in name:
+            tensor = torch.cat([part.unflatten(0, (2, -1)) for part in tensor.split([16, 8, 8])], 1).flatten(0, 1)
+        state[name.replace(".qkv.", ".attn.")] = tensor
+    save_dcp(state)
+    assert_computes_as(folder)
+
+
+def fused(order):
+    state = state_of(META)
+    for layer in range(2):
+        parts = [state.pop(f"layers.{layer}.attention.w{letter}.weight") for letter in "qkv"]
+        grouped = torch.cat([part.unflatten(0, (2, -1)) for part in parts], 1).flatten(0, 1)
+        state[f"layers.{layer}.attention.wqkv.weight"] = grouped if order == "torchtitan" else torch.cat(parts)
+    return state
+
+
+@pytest.mark.parametrize("trainer", ["gpt-fast", "torchtitan"])
+def test_two_orders_under_one_name_need_evidence_or_the_option(trainer):
+    save_dcp(fused(trainer))
+    with pytest.raises(fsdpconv.AmbiguousError, match=f"--trainer {trainer}"):
+        fsdpconv.convert("ckpt", "out", model=META)
+    assert_computes_as(META, trainer=trainer)
+    if trainer == "gpt-fast":
+        torch.save(fused(trainer), source := "model.pth")
+    else:
+        save_dcp(fused(trainer) | {"train_state": {"step": 1}}, source := "step-1")
+    assert_computes_as(META, source)
+
+
+def test_linguas_tied_head():
+    state = state_of(META)
+    state["output.tied_module.weight"] = state.pop("output.weight")
+    save_dcp({"model": state})
+    assert_computes_as(META)
+
+
+@pytest.mark.parametrize("embedding_axis", [0, 1])
+def test_metas_tensor_parallel_files(embedding_axis):
+    Path("ckpt").mkdir()
+    for rank in range(2):
+        slices = {}
+        for name, tensor in state_of(META).items():
+            axis = embedding_axis if "embed" in name else int(name.endswith(("wo.weight", "w2.weight")))
+            slices[name] = tensor.chunk(2, axis)[rank].clone() if tensor.ndim == 2 else tensor
+        torch.save(slices | {"rope.freqs": torch.ones(2)}, f"ckpt/consolidated.0{rank}.pth")
+    assert_computes_as(META)
+
+
+def test_an_average_that_is_kept_as_optimizer_state():
+    state = state_of(META)
+    average = {f"state.{name}.ema_params": tensor for name, tensor in state.items()}
+    save_dcp({name: tensor * 2 for name, tensor in state.items()} | {"ema_optimizer": average})
+    assert_computes_as(META, key="ema_optimizer")
+
+
+@pytest.mark.parametrize("has_biases", [False, True])
+def test_nanogpt(has_biases):
+    """Its tensors are made as its from_pretrained makes them, from GPT-2's."""
+    config = transformers.GPT2Config(vocab_size=37, n_embd=16, n_layer=2, n_head=2, n_positions=16)
+    model, state = randomize(transformers.GPT2LMHeadModel(config)), {}
+    for name, tensor in model.state_dict().items():
+        if name.endswith("bias") and not has_biases:
+            tensor.zero_()
+        elif "wte" in name or "lm_head" in name:
+            state[f"_orig_mod.{name}"] = torch.nn.functional.pad(tensor, (0, 0, 0, 27))
+        else:
+            state[f"_orig_mod.{name}"] = tensor.t().contiguous() if ".c_" in name else tensor
+    save_config(model)
+    torch.save({"model": state, "model_args": {}, "best_val_loss": 1.0}, "ckpt.pt")
+    assert real_warnings(fsdpconv.convert("ckpt.pt", "out", model="base")) == []
+    torch.testing.assert_close(logits(load_strictly("out")), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        (
+            {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
+            fsdpconv.DamagedError,
+            "num_attention_heads=8",
+        ),
+        ({"model_type": "gemma2"}, fsdpconv.UnsupportedError, "not to 'gemma2'"),
+    ],
+)
+def test_megatron_under_a_config_whose_shapes_fit_and_values_would_not(changes, error, words, copy_case):
+    copy_case("megatron-llama-tp2-pp2")
+    edit_json("model/config.json", **changes)
+    with pytest.raises(error, match=words):
+        fsdpconv.convert("ckpt", "out", model="model")
+    assert fsdpconv.convert("ckpt", "out", model="model", names="stored").complete
+
+
+@pytest.mark.parametrize(
+    "setting", [{"rotary_interleaved": True}, {"apply_layernorm_1p": True}, {"rotary_base": 500}], ids=str
+)
+def test_megatrons_stored_arguments(setting, copy_case):
+    copy_case("megatron-llama-v0.12")
+    torch.save({"args": argparse.Namespace(**setting)}, "ckpt/iter_0000010/common.pt")
+    with pytest.raises(fsdpconv.Error, match=next(iter(setting))) as refusal:
+        fsdpconv.convert("ckpt", "out", model="model")
+    if advice := re.search(r"--set-config (\S+)\.$", str(refusal.value)):
+        fsdpconv.convert("ckpt", "out", model="model", set_config=advice[1])
+        assert transformers.AutoConfig.from_pretrained("out").rope_parameters["rope_theta"] == 500
+
+
+def test_a_megatron_key_that_is_not_known_is_refused_by_name():
+    case = CASES / "megatron-mixtral-ep2"
+    state = fsdpconv.load_state_dict(case / "ckpt")
+    save_dcp(state | {"mtp.layers.0.eh_proj.weight": torch.ones(2, 2)})
+    with pytest.raises(fsdpconv.UnsupportedError, match=r"mtp\.layers\.0"):
+        fsdpconv.convert("ckpt", "out", model=case / "model")
+    fsdpconv.convert("ckpt", "out", model=case / "model", exclude="mtp.*")
+    assert read_folder("out").keys() == read_json(case / "case.json")["tensors"].keys()

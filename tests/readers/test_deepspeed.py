@@ -1,0 +1,74 @@
+"""DeepSpeed's folders when they are not as it left them. tests/test_fixtures.py converts the sound ones."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import fsdpconv
+from tests.support.common import assert_matches_case, read_folder
+
+STAGE_2, STAGE_3 = "zero-2-tied-round-robin", "zero-3-v0.14-tied-frozen"
+TAG = Path("ckpt/global_step1")
+
+
+@pytest.mark.parametrize(
+    ("case", "lost", "words"),
+    [
+        (STAGE_2, "*rank_1_*optim*", r"optim_states.pt of rank 1 .* in 16 bits"),
+        (STAGE_2, "mp_rank*", r"model_states.pt of rank 0"),
+        (STAGE_3, "*rank_1_*optim*", r"optim_states.pt of rank 1"),
+        (STAGE_3, "*optim*", r"optim_states.pt of ranks 0-.*ZeRO"),
+        (STAGE_3, "*rank_1_*model*", r"model_states.pt of rank 1"),
+    ],
+)
+def test_a_lost_file_is_named_and_may_be_in_another_nodes_folder(case, lost, words, copy_case):
+    copy_case(case)
+    ("node1" / TAG).mkdir(parents=True)
+    for path in TAG.glob(lost):
+        path.rename("node1" / path)
+    with pytest.raises(fsdpconv.DamagedError, match=words):
+        fsdpconv.convert("ckpt", "out", model="model")
+    fsdpconv.convert(["ckpt", "node1/ckpt"], "out", model="model")
+    assert_matches_case("out", case)
+
+
+def test_the_model_file_itself_gives_its_16_bit_weights(copy_case):
+    copy_case(STAGE_2)
+    fsdpconv.convert(TAG / "mp_rank_00_model_states.pt", "out", model="model")
+    assert {tensor.dtype for tensor in read_folder("out").values()} == {torch.bfloat16}
+
+
+def test_latest_chooses_among_tags(copy_case):
+    copy_case(STAGE_3)
+    shutil.copytree(TAG, "ckpt/global_step2")
+    assert fsdpconv.convert("ckpt", "out", model="model").source == str(TAG)
+    Path("ckpt/latest").unlink()
+    with pytest.raises(fsdpconv.AmbiguousError, match="global_step2"):
+        fsdpconv.convert("ckpt", "second", model="model")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("layer_01-model_00-model_states.pt", "pipeline"), ("layer_0_expert_1_mp_rank_00_model_states.pt", "expert")],
+)
+def test_other_kinds_of_parallelism_are_refused_in_deepspeeds_terms(name, kind, copy_case):
+    copy_case(STAGE_2)
+    torch.save({"weight": torch.ones(2, 2)}, TAG / name)
+    with pytest.raises(fsdpconv.UnsupportedError, match=f"DeepSpeed with {kind} parallelism"):
+        fsdpconv.convert("ckpt", "out", model="model")
+
+
+def test_the_partitions_of_another_model_are_refused(copy_case):
+    copy_case("zero-2-aligned")
+    shutil.copy(TAG / "mp_rank_00_model_states.pt", "other.pt")
+    copy_case(STAGE_2)
+    shutil.copy("other.pt", TAG / "mp_rank_00_model_states.pt")
+    with pytest.raises(fsdpconv.DamagedError, match="do not fit the param_shapes"):
+        fsdpconv.convert("ckpt", "out")
+
+
+def test_inspect_names_the_trainer(copy_case):
+    copy_case("zero-2-trainer")
+    assert fsdpconv.inspect("ckpt").trainer == "transformers' Trainer with DeepSpeed"
