@@ -100,9 +100,15 @@ def _towers(model: Any, transforms: list[Any]) -> dict[str, str]:
             for steps in ([transform.base_model_prefix, *scopes], scopes):
                 prefix = ".".join(step for step in steps if step)
                 if prefix in modules and not hasattr(modules[prefix], level):
-                    towers[f"{prefix}." if prefix else ""] = level
+                    if not _is_the_level_itself(prefix, level, modules):
+                        towers[f"{prefix}." if prefix else ""] = level
                     break
     return towers
+
+
+def _is_the_level_itself(prefix: str, level: str, modules: dict[str, Any]) -> bool:
+    """CLIP's own classes hold their towers under that name. Only another family's model held the whole of one."""
+    return prefix.rpartition(".")[2] == level and type(modules[prefix]).__module__ == type(modules[""]).__module__
 
 
 def _with_level(rule: Rule, towers: dict[str, str]) -> Rule:

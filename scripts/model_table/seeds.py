@@ -11,6 +11,7 @@ SEEDS = {
     "chameleon": {"vocabulary_map": {"<image>": 1}},
     "dbrx": {"attn_config": {"rope_theta": 10000.0}, "ffn_config": {"hidden_size": 2048}},
     "deepseek_ocr2": {"text_config": _MIXED_MLPS},
+    "falcon": {"num_attention_heads": 8, "num_kv_heads": 2, "hidden_size": 512},
     "emu3": {"vocabulary_map": {"<image>": 1}},
     "encoder-decoder": {"encoder": {"model_type": "bert"}, "decoder": _DECODER},
     "lfm2_moe": _FEW_LAYERS | {"layer_types": ["conv", "full_attention"] * 4},
