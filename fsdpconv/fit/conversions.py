@@ -107,8 +107,8 @@ def _towers(model: Any, transforms: list[Any]) -> dict[str, str]:
 
 
 def _is_the_level_itself(prefix: str, level: str, modules: dict[str, Any]) -> bool:
-    """CLIP's own classes hold their towers under that name. Only another family's model held the whole of one."""
-    return prefix.rpartition(".")[2] == level and type(modules[prefix]).__module__ == type(modules[""]).__module__
+    """A tower that is held under the level's own name has it already, except where transformers 4 had it twice."""
+    return prefix.rpartition(".")[2] == level and not modules[""].config.model_type.startswith("deepseek_vl")
 
 
 def _with_level(rule: Rule, towers: dict[str, str]) -> Rule:

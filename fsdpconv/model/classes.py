@@ -2,32 +2,50 @@
 
 import importlib
 from contextlib import suppress
+from typing import Any
 
 
 def classes_of(model_type: str) -> list[str]:
     """Those of the Auto classes, and then any others that its module exports."""
     import transformers
-    from transformers.models.auto import configuration_auto, modeling_auto
+    from transformers.models.auto import configuration_auto
 
     if model_type not in transformers.CONFIG_MAPPING:
         return []
-    names: list[str] = []
-    for table in sorted(name for name in vars(modeling_auto) if name.startswith("MODEL_") and name.endswith("_NAMES")):
-        found = getattr(modeling_auto, table).get(model_type, ())
-        names += [found] if isinstance(found, str) else found
+    names = _auto_classes(model_type)
     with suppress(ImportError):
         module = importlib.import_module(
             f"transformers.models.{configuration_auto.model_type_to_module_name(model_type)}"
         )
         names += sorted(name for name in module.__all__ if "Model" in name or "For" in name)
-    return [name for name in dict.fromkeys(names) if "PreTrainedModel" not in name and _is_for(name, model_type)]
+    types = {name: _type_of(name) for name in names if "PreTrainedModel" not in name}
+    own = [name for name in types if types[name] == model_type]
+    # Some types have a config and published names of their own, and borrow another's classes: EXAONE has Llama's.
+    return own or [name for name in dict.fromkeys(_auto_classes(model_type)) if types.get(name)]
 
 
-def _is_for(name: str, model_type: str) -> bool:
+def config_class_for(kind: Any, model_type: object) -> Any:
+    import transformers
+
+    is_borrowed = model_type != kind.config_class.model_type and kind.__name__ in classes_of(str(model_type))
+    return transformers.CONFIG_MAPPING[model_type] if is_borrowed else kind.config_class
+
+
+def _auto_classes(model_type: str) -> list[str]:
+    from transformers.models.auto import modeling_auto
+
+    names: list[str] = []
+    for table in sorted(name for name in vars(modeling_auto) if name.startswith("MODEL_") and name.endswith("_NAMES")):
+        found = getattr(modeling_auto, table).get(model_type, ())
+        names += [found] if isinstance(found, str) else found
+    return names
+
+
+def _type_of(name: str) -> str | None:
     import transformers
 
     try:
         kind = getattr(transformers, name)
-        return issubclass(kind, transformers.PreTrainedModel) and kind.config_class.model_type == model_type
+        return str(kind.config_class.model_type) if issubclass(kind, transformers.PreTrainedModel) else None
     except Exception:  # It needs a package that is not installed, or is no model at all.
-        return False
+        return None

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fsdpconv.errors import Error, UnsupportedError, missing_extra
+from fsdpconv.model.classes import config_class_for
 from fsdpconv.model.config import Config
 from fsdpconv.model.side_files import Folder
 
@@ -102,7 +103,7 @@ def build_diffusers_model(name: str, config: Config) -> Any:
 def config_of(kind: Any, fields: dict[str, Any]) -> Any:
     """The class's config object for the fields of a config.json, in which transformers 5 has tagged infinity."""
     untagged = json.loads(json.dumps(fields), object_hook=_untagged)
-    return kind.config_class.from_dict(untagged)
+    return config_class_for(kind, fields.get("model_type")).from_dict(untagged)
 
 
 def _untagged(fields: dict[str, Any]) -> Any:

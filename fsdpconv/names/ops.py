@@ -95,6 +95,8 @@ class Split(NamedTuple):
     def _shares_of(self, tensor: LazyTensor) -> list[LazyTensor]:
         axis = _axis(tensor, self.axis)
         unit, remainder = divmod(tensor.shape[axis], self.groups * sum(self.shares))
+        if unit and remainder == 1 and (self.shares, self.groups) == ((1, 1), 1):  # As torch.chunk halves it.
+            return [views.narrow(tensor, axis, 0, unit + 1), views.narrow(tensor, axis, unit + 1, unit)]
         _require(unit and not remainder)
         block, first, results = unit * sum(self.shares), 0, []
         for share in self.shares:

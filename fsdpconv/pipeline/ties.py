@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fsdpconv.fit.architecture import Architecture, Parameter
 from fsdpconv.model import roles
+from fsdpconv.model.config import Config
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.lazy import LazyTensor, same_bytes
@@ -26,7 +27,7 @@ def tied_groups(weights: Weights, architecture: Architecture | None = None) -> G
         if {alias, kept} <= weights.fit.architecture.parameters.keys()
     }
     # transformers 5 ties T5 1.1's head although its config says not to. Earlier releases do as it says.
-    if weights.config and weights.config.states_untied:
+    if weights.config and weights.config.states_untied and not _is_tied_in_its_part(architecture.head, weights.config):
         ties.pop(architecture.head or "", None)
     names = weights.names_for({*ties, *ties.values()})
     groups: Groups = defaultdict(list)
@@ -34,6 +35,12 @@ def tied_groups(weights: Weights, architecture: Architecture | None = None) -> G
         for own_alias, own_kept in zip(names[alias], names[kept], strict=False):
             groups[own_kept].append(own_alias)
     return groups
+
+
+def _is_tied_in_its_part(head: str | None, config: Config) -> bool:
+    """An encoder and a decoder that were put together each keep a config of their own."""
+    part = config.fields.get((head or "").partition(".")[0])
+    return isinstance(part, dict) and part.get("tie_word_embeddings", True) is True
 
 
 def _guessed_groups(weights: Weights) -> Groups:

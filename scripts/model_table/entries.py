@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 from fsdpconv.fit import observation
 from fsdpconv.fit.expansion import describe
 from fsdpconv.fit.folding import fold_rules
-from fsdpconv.model.classes import classes_of
+from fsdpconv.model.classes import classes_of, config_class_for
 from fsdpconv.model.meta import config_of
 from scripts.model_table import samples, tracing
 from scripts.model_table.inference import Inference, tidy
@@ -44,7 +44,7 @@ def _class_in_role(model_type, role):
 
 
 def _first_sample(kind, model_type):
-    usual = json.loads(kind.config_class(**SEEDS.get(model_type, {})).to_json_string(use_diff=False))
+    usual = json.loads(config_class_for(kind, model_type)(**SEEDS.get(model_type, {})).to_json_string(use_diff=False))
     completed = json.loads(json.dumps(usual), object_hook=_completed)
     attempts = [samples.with_few_layers(usual), samples.with_few_layers(completed), usual]
     for fields in attempts:

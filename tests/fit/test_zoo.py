@@ -9,13 +9,14 @@ import re
 
 import pytest
 import torch
+import transformers
 from transformers.models.auto import modeling_auto
 
 import fsdpconv
 from fsdpconv.fit.authorities import BuiltInTable
 from fsdpconv.model.config import Config
 from tests.support import zoo
-from tests.support.common import assert_same, read_folder, read_json, real_warnings, save_dcp
+from tests.support.common import assert_same, language_model, read_folder, read_json, real_warnings, save_dcp
 
 _SEED = os.environ.get("FSDPCONV_ZOO", "1")
 _SIZES = {"unequal": zoo.UNEQUAL, "square": zoo.SQUARE, "half": zoo.HALF}
@@ -81,3 +82,26 @@ def test_the_table_alone_gives_what_save_pretrained_does(name, sizes, without_tr
     assert _differing(model, "out") == []
     saved = read_folder("expected")
     assert_same({_as_saved(key, saved): tensor for key, tensor in read_folder("out").items()}, saved)
+
+
+@pytest.mark.parametrize("model_type", ["exaone", "sarvam_moe"])
+def test_a_type_that_borrows_anothers_class_keeps_its_own_published_names(model_type, without_transformers):
+    model = language_model(model_type, **{"moe_intermediate_size": 8} if "moe" in model_type else {})
+    model.save_pretrained("expected")
+    os.renames("expected/config.json", "base/config.json")
+    save_dcp(model.state_dict())
+    fsdpconv.convert("ckpt", "out", model="base")
+    assert_same(read_folder("out"), read_folder("expected"))
+
+
+def test_a_decoder_that_was_joined_to_an_encoder_keeps_its_tie():
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+    parts = transformers.ViTConfig(**sizes), transformers.BertConfig(vocab_size=11, **sizes)
+    model = transformers.VisionEncoderDecoderModel(
+        transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(*parts)
+    )
+    model.save_pretrained("expected")
+    os.renames("expected/config.json", "base/config.json")
+    save_dcp(model.state_dict())
+    fsdpconv.convert("ckpt", "out", model="base")
+    assert_same(read_folder("out"), read_folder("expected"))
