@@ -1,23 +1,34 @@
 """The settings that a trainer stored with its weights, where they decide what the weights mean."""
 
+import json
 import re
 from typing import Any
 
 from fsdpconv.containers.torch_file import open_torch_file
 from fsdpconv.containers.unpickler import Record
 from fsdpconv.model.side_files import CONFIG, Folder
-from fsdpconv.readers.checkpoint import Checkpoint, dotted
+from fsdpconv.readers.checkpoint import Checkpoint, dotted, nested
 
 # num_query_groups: 8
-_YAML_SCALAR = re.compile(r"^ {0,2}(\w+): +(true|false|[0-9][0-9.e+-]*) *$", re.MULTILINE)
+_YAML_SCALAR = re.compile(r"^ {0,2}(\w+): +([\w.+-]+) *$", re.MULTILINE)
 _MOST_YAML_BYTES = 1 << 20
 
 
 def settings_of(trainer: str, checkpoint: Checkpoint, folders: list[Folder]) -> dict[str, Any]:
     beside = [folder for folder in folders if folder.beside_checkpoint]
-    if trainer == "Megatron":
-        return _megatron_arguments(checkpoint, beside) or _megatron_model_config(beside)
-    return _olmo_core(beside) if trainer == "OLMo-core" else {}
+    match trainer:
+        case "Megatron":
+            return _megatron_arguments(checkpoint, beside) or _megatron_model_config(beside)
+        case "OLMo-core":
+            return _olmo_core(beside)
+        case "litgpt":
+            return _yaml(beside, "model_config.yaml")
+        case "Meta" | "lingua":
+            return _parameters(beside)
+        case "nanoGPT":
+            arguments = nested({path: each.load() for path, each in checkpoint.values.items() if "model_args" in path})
+            return _dict_at(arguments, "model_args")
+    return {}
 
 
 def _megatron_arguments(checkpoint: Checkpoint, folders: list[Folder]) -> dict[str, Any]:
@@ -33,39 +44,51 @@ def _megatron_arguments(checkpoint: Checkpoint, folders: list[Folder]) -> dict[s
 
 def _megatron_model_config(folders: list[Folder]) -> dict[str, Any]:
     """Those of verl, Megatron Bridge and NeMo, which store no arguments."""
-    for folder in folders:
-        if "transformer_config.json" in folder.names:
-            return folder.read_json("transformer_config.json")
-        for name in ("run_config.yaml", "context/model.yaml"):
-            if folder.has(name):
-                return _scalars((folder.place / name).open().read(0, _MOST_YAML_BYTES).decode(errors="replace"))
-    return {}
+    return _json(folders, "transformer_config.json") or _yaml(folders, "run_config.yaml", "context/model.yaml")
 
 
-def _scalars(text: str) -> dict[str, Any]:
-    """The plain numbers and flags near the top of a YAML file, whose other values may name classes to build."""
+def _json(folders: list[Folder], name: str) -> dict[str, Any]:
+    return next((folder.read_json(name) for folder in folders if name in folder.names), {})
+
+
+def _parameters(folders: list[Folder]) -> dict[str, Any]:
+    """lingua nests the model's among those of the run."""
+    parameters = _json(folders, "params.json")
+    return _dict_at(parameters, "model") or parameters
+
+
+def _yaml(folders: list[Folder], *names: str) -> dict[str, Any]:
+    """The plain values near the top of a YAML file, whose others may name classes to build."""
+    place = next((folder.place / name for folder in folders for name in names if folder.has(name)), None)
+    text = place.open().read(0, _MOST_YAML_BYTES).decode(errors="replace") if place else ""
     found: dict[str, Any] = {}
-    for name, value in _YAML_SCALAR.findall(text):
+    for name, word in _YAML_SCALAR.findall(text):
         try:
-            found.setdefault(
-                name, value == "true" if value.isalpha() else int(value) if value.isdigit() else float(value)
-            )
+            found.setdefault(name, json.loads(word))
         except ValueError:
-            continue
+            found.setdefault(name, word)
     return found
 
 
 def _olmo_core(folders: list[Folder]) -> dict[str, Any]:
-    """From the experiment's config.json: the kinds of block and of RoPE."""
-    for folder in folders:
-        block = _nested(folder.read_json(CONFIG), "model", "block") if CONFIG in folder.names else None
-        if isinstance(block, dict) and "name" in block:
-            rope = _nested(block, "sequence_mixer", "rope", "name") or _nested(block, "attention", "rope", "name")
-            return {"block": block["name"], "rope": rope}
-    return {}
+    """From the experiment's config.json. Blocks may be given by name, and are then taken as one if they agree."""
+    model = _dict_at(_json(folders, CONFIG), "model")
+    block = _dict_at(model, "block")
+    blocks = [block] if isinstance(block.get("name"), str) else [_dict_at(block, name) for name in block]
+    settings = {"embed_scale": model.get("embed_scale")} if blocks else {}
+    for block in blocks:
+        attention = _dict_at(block, "sequence_mixer") or _dict_at(block, "attention")
+        rope = _dict_at(attention, "rope")
+        own = attention | {"block": block.get("name", "default"), "rope": rope.get("name"), "theta": rope.get("theta")}
+        for name in ("block", "rope"):
+            own[name] = own[name] if settings.get(name, own[name]) == own[name] else "mixed"
+        settings |= {
+            name: value if settings.get(name, value) == value or value == "mixed" else None
+            for name, value in own.items()
+        }
+    return settings
 
 
-def _nested(node: Any, *path: str) -> Any:
-    for step in path:
-        node = node.get(step) if isinstance(node, dict) else None
-    return node
+def _dict_at(node: Any, key: str) -> dict[str, Any]:
+    inner = node.get(key) if isinstance(node, dict) else None
+    return inner if isinstance(inner, dict) else {}

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -185,3 +186,65 @@ def test_a_megatron_key_that_is_not_known_is_refused_by_name():
         fsdpconv.convert("ckpt", "out", model=case / "model")
     fsdpconv.convert("ckpt", "out", model=case / "model", exclude="mtp.*")
     assert read_folder("out").keys() == read_json(case / "case.json")["tensors"].keys()
+
+
+def follow_advice(source, model):
+    """Convert, adding each --set-config that a refusal asks for."""
+    settings = []
+    for _ in range(4):
+        try:
+            return fsdpconv.convert(source, "out", model=model, set_config=settings), settings
+        except fsdpconv.DamagedError as error:
+            settings += shlex.split(re.search(r"--set-config (.+)\.$", str(error))[1])
+    raise AssertionError(f"still refused with {settings}")
+
+
+MIXTURE = {"num_experts": 4}
+
+
+@pytest.mark.parametrize(
+    ("case", "arguments", "field", "value"),
+    [
+        ("qwen2-moe-shared", MIXTURE | {"moe_router_pre_softmax": False}, "norm_topk_prob", True),
+        ("deepseek-v3", MIXTURE | {"moe_router_topk_scaling_factor": None}, "routed_scaling_factor", 1.0),
+        ("deepseek-v3", MIXTURE | {"moe_router_num_groups": 4, "moe_router_group_topk": 3}, "topk_group", 3),
+        ("mixtral-ep2", {"window_size": (3, 0)}, "sliding_window", 4),
+        ("mixtral-ep2", {"swiglu": False}, "hidden_act", "gelu"),
+        ("mixtral-ep2", {"rotary_seq_len_interpolation_factor": 4.0}, "rope_parameters", "linear"),
+        ("mixtral-ep2", {"use_rope_scaling": True}, "rope_parameters", "llama3"),
+        ("mixtral-ep2", MIXTURE | {"moe_router_pre_softmax": True}, None, None),
+        ("mixtral-ep2", MIXTURE | {"moe_router_score_function": "sigmoid"}, None, None),
+        ("mixtral-ep2", {"softmax_scale": 0.1}, None, None),
+        ("qwen2-moe-shared", {"window_size": (3, 0)}, None, None),
+    ],
+)
+def test_megatrons_router_window_and_scaling(case, arguments, field, value):
+    folder = CASES / f"megatron-{case}"
+    save_dcp(fsdpconv.load_state_dict(folder / "ckpt"))
+    torch.save({"args": argparse.Namespace(**arguments)}, "ckpt/common.pt")
+    if field is None:
+        with pytest.raises(fsdpconv.UnsupportedError, match=list(arguments)[-1]):
+            fsdpconv.convert("ckpt", "out", model=folder / "model")
+        return
+    assert follow_advice("ckpt", folder / "model")[1]
+    found = getattr(load_strictly("out").config, field)
+    assert (found["rope_type"] if field == "rope_parameters" else found) == value
+
+
+@pytest.mark.parametrize(
+    ("fixture", "name", "text"),
+    [
+        ("meta-llama", "params.json", '{"rope_theta": 777}'),
+        ("meta-llama", "params.json", '{"model": {"rope_theta": 777}}'),
+        ("litgpt-qwen2", "model_config.yaml", "name: tiny\nrope_base: 777\n"),
+        ("olmo-core-llama", "config.json", '{"model": {"block": {"a": {"attention": {"rope": {"theta": 777}}}}}}'),
+    ],
+)
+def test_other_trainers_settings_against_a_config_that_leaves_the_field_to_its_default(fixture, name, text):
+    save_dcp({"model": state_of(TRAINERS / fixture)})
+    Path("ckpt", name).write_text(text)
+    config = read_json(TRAINERS / fixture / "config.json")
+    Path("base").mkdir()
+    Path("base/config.json").write_text(json.dumps({key: config[key] for key in config if "rope" not in key}))
+    follow_advice("ckpt", "base")
+    assert load_strictly("out").config.rope_parameters["rope_theta"] == 777

@@ -1,18 +1,23 @@
-"""Megatron's stored arguments against the config: the cases in which every shape fits and the outputs differ."""
+"""The arguments of a Megatron run that change its outputs and none of its shapes."""
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from fsdpconv.errors import DamagedError, UnsupportedError
+from fsdpconv.errors import DamagedError
 from fsdpconv.model.config import Config
+from fsdpconv.names.settings import Pair, Words, hold_settings, refuse_differences, unsupported
 from fsdpconv.names.trainer import Attention, Run
 
+Settings = Mapping[str, Any]
+
 # Each changes what the stored values mean, or what is computed with them, and no mapped model does likewise.
-UNSUPPORTED = (
+_UNSUPPORTED = (
+    "activation_func_clamp_value",
     "apply_layernorm_1p",
     "apply_residual_connection_post_layernorm",
     "attention_output_gate",
+    "glu_linear_offset",
     "layernorm_zero_centered_gamma",
     "moe_apply_probs_on_input",
     "moe_mlp_glu_interleave_size",
@@ -21,72 +26,139 @@ UNSUPPORTED = (
     "quick_geglu",
     "rotary_interleaved",
     "squared_relu",
+    "use_mup",
 )
-
-
-class _Pair(NamedTuple):
-    setting: str
-    trained: Any
-    field: str
-    stated: Any
-
-    @property
-    def differs(self) -> bool:
-        are_numbers = all(type(value) in (int, float) for value in (self.trained, self.stated))
-        return are_numbers and not math.isclose(self.trained, self.stated, rel_tol=1e-6)
-
-    def describe(self, config: Config) -> str:
-        return (
-            f"The run had {self.setting}={self.trained}, but config.json from {config.origin} has "
-            f"{self.field}={self.stated}. Check --model, or correct it with --set-config {self.field}={self.trained}."
-        )
+# The fields of each mixture's router, with transformers' defaults. What a type has no field for is fixed.
+_ROUTERS: dict[str, dict[str, Any]] = {
+    "mixtral": {},
+    "qwen2_moe": {"norm_topk_prob": False},
+    "qwen3_moe": {"norm_topk_prob": False},
+    "deepseek_v3": {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
+}
 
 
 def hold_settings_against_config(run: Run) -> None:
     settings, config = run.settings, run.config
-    _refuse_unsupported(settings)
-    for pair in _pairs(settings, config):
-        if pair.differs:
-            raise DamagedError(pair.describe(config))
-    tokens, size = settings.get("vocab_size"), config.number("vocab_size")
-    is_padded_size = tokens == settings.get("padded_vocab_size") and type(tokens) is int and tokens % 64 == 0
-    if type(tokens) is int and size and tokens > size and not is_padded_size:
-        raise DamagedError(_Pair("vocab_size", tokens, "vocab_size", size).describe(config))
-    name = "norm_epsilon" if "norm_epsilon" in settings else "layernorm_epsilon"
-    epsilon = _Pair(name, settings.get(name), "rms_norm_eps", config.fields.get("rms_norm_eps"))
-    if epsilon.differs:
-        run.cautions.append(epsilon.describe(config))
+    for name, is_supported in _support(settings, config):
+        if not is_supported:
+            raise unsupported(name, settings[name])
+    # Without that flag, num_query_groups has a default of 1 that is not used.
+    groups = "num_query_groups" if settings.get("group_query_attention", True) else "num_attention_heads"
+    epsilon = "norm_epsilon" if "norm_epsilon" in settings else "layernorm_epsilon"
+    hold_settings(run, Words("num_attention_heads", groups, "kv_channels", "rotary_base", epsilon, "vocab_size"))
+    refuse_differences(_layers(settings, config), config)
+    if config.model_type in _ROUTERS and (settings.get("num_experts") or settings.get("num_moe_experts")):
+        refuse_differences(_router(settings, config), config)
+    _hold_rope_scaling(run)
 
 
-def _refuse_unsupported(settings: Mapping[str, Any]) -> None:
-    names = [name for name in UNSUPPORTED if settings.get(name)]
-    if settings.get("rotary_percent") not in (None, 1):
-        names.append("rotary_percent")
-    if settings.get("position_embedding_type") in ("none", "relative"):
-        names.append("position_embedding_type")
-    if names:
-        raise UnsupportedError(
-            f"The run had {names[0]}={settings[names[0]]}, which transformers' model does not have, so it would "
-            "give other outputs. --names stored keeps Megatron's tensors as they are."
+def _support(settings: Settings, config: Config) -> Iterator[tuple[str, bool]]:
+    """Settings that the config has no field for, and whether the model computes what they ask."""
+    yield from ((name, not settings.get(name)) for name in _UNSUPPORTED)
+    yield "rotary_percent", settings.get("rotary_percent") in (None, 1)
+    yield "position_embedding_type", settings.get("position_embedding_type") not in ("none", "relative")
+    yield "softmax_type", settings.get("softmax_type") in (None, "vanilla")
+    scale = settings.get("softmax_scale")
+    if isinstance(scale, float) and config.model_type != "deepseek_v3":
+        yield "softmax_scale", math.isclose(scale, Attention.of(config).size ** -0.5, rel_tol=1e-4)
+    has_window = config.model_type in ("mistral", "mixtral") or bool(config.fields.get("use_sliding_window"))
+    yield "window_size", has_window or _window(settings) is None
+
+
+def _window(settings: Settings) -> int | None:
+    """How many earlier tokens each one sees."""
+    window = settings.get("window_size")
+    return (
+        window[0] if isinstance(window, list | tuple) and window and type(window[0]) is int and window[0] > 0 else None
+    )
+
+
+def _layers(settings: Settings, config: Config) -> Iterator[Pair]:
+    fields = config.fields
+    if isinstance(settings.get("swiglu"), bool):
+        wanted = "silu" if settings["swiglu"] else "gelu"
+        yield Pair(
+            "swiglu",
+            settings["swiglu"],
+            "hidden_act",
+            str(fields.get("hidden_act", "silu")).replace("swish", "silu"),
+            wanted,
+        )
+    # transformers counts the token itself too. Some converters copy the number without allowing for that.
+    if (window := _window(settings)) and fields.get("sliding_window") != window:
+        yield Pair(
+            "window_size", settings["window_size"], "sliding_window", fields.get("sliding_window") or 0, window + 1
+        )
+    if config.model_type == "deepseek_v3":
+        yield Pair("multi_latent_attention", True, "rope_interleave", fields.get("rope_interleave", True))
+
+
+def _router(settings: Settings, config: Config) -> Iterator[Pair]:
+    defaults = _ROUTERS[config.model_type]
+    fixed = {"norm_topk_prob": True, "routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1}
+    stated = fixed | {field: config.fields.get(field, default) for field, default in defaults.items()}
+    yield Pair(
+        "moe_router_topk", settings.get("moe_router_topk"), "num_experts_per_tok", config.number("num_experts_per_tok")
+    )
+    scoring = "sigmoid" if config.model_type == "deepseek_v3" else "softmax"
+    if settings.get("moe_router_score_function", scoring) != scoring:
+        raise unsupported("moe_router_score_function", settings["moe_router_score_function"])
+    for setting, field, wanted in _routing(settings, scoring, stated):
+        pair = Pair(setting, settings.get(setting), field, stated[field], wanted)
+        if setting in settings and pair.differs and field not in defaults:
+            raise unsupported(setting, settings[setting])
+        if setting in settings:
+            yield pair
+
+
+def _routing(settings: Settings, scoring: str, stated: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Each setting with its field, and the value that it asks of that."""
+    if scoring == "softmax":  # A softmax over the chosen experts alone adds up to one.
+        yield "moe_router_pre_softmax", "norm_topk_prob", not settings.get("moe_router_pre_softmax")
+    elif settings.get("moe_router_topk") != 1:
+        yield "moe_router_score_function", "norm_topk_prob", True
+    yield (
+        "moe_router_topk_scaling_factor",
+        "routed_scaling_factor",
+        settings.get("moe_router_topk_scaling_factor") or 1.0,
+    )
+    chosen = settings.get("moe_router_group_topk")
+    groups = settings.get("moe_router_num_groups") if chosen else None
+    if groups != chosen or stated["n_group"] != stated["topk_group"]:  # To choose every group is to have none.
+        yield "moe_router_num_groups", "n_group", groups or 1
+        yield "moe_router_group_topk", "topk_group", chosen or 1
+
+
+def _hold_rope_scaling(run: Run) -> None:
+    """A config may well stretch a model further than it was trained, so that is only warned of."""
+    fields = run.config.fields
+    field = "rope_parameters" if isinstance(fields.get("rope_parameters"), dict) else "rope_scaling"
+    stated = fields[field] if isinstance(fields.get(field), dict) else {}
+    kind = stated.get("rope_type") or stated.get("type") or "default"
+    if scaling := _rope_scaling(run.settings):
+        setting, trained = scaling
+        if (kind, stated.get("factor")) != (trained["rope_type"], trained["factor"]):
+            theta = {"rope_theta": stated["rope_theta"]} if "rope_theta" in stated else {}
+            raise DamagedError(
+                Pair(setting, run.settings[setting], field, stated, trained | theta).describe(run.config)
+            )
+    elif kind != "default" and run.settings.get("use_rope_scaling") is False:
+        run.cautions.append(
+            f"The run did not scale RoPE, but config.json from {run.config.origin} does ({kind}), so the outputs "
+            "differ from those in training."
         )
 
 
-def _pairs(settings: Mapping[str, Any], config: Config) -> Iterator[_Pair]:
-    def pair(setting: str, field: str, stated: Any = None) -> _Pair:
-        return _Pair(setting, settings.get(setting), field, config.fields.get(field) if stated is None else stated)
-
-    attention = Attention.of(config)
-    yield pair("num_attention_heads", "num_attention_heads")
-    if config.model_type != "deepseek_v3":
-        # Without that flag, num_query_groups has a default of 1 that is not used.
-        is_grouped = settings.get("group_query_attention", True)
-        yield pair("num_query_groups" if is_grouped else "num_attention_heads", "num_key_value_heads", attention.groups)
-        yield pair("kv_channels", "head_dim", attention.size)
-    rope = config.fields.get("rope_parameters")
-    if isinstance(rope, dict):
-        yield pair("rotary_base", "rope_parameters.rope_theta", rope.get("rope_theta"))
-    else:
-        yield pair("rotary_base", "rope_theta")
-    if settings.get("num_experts") or settings.get("num_moe_experts"):
-        yield pair("moe_router_topk", "num_experts_per_tok")
-        yield pair("moe_router_topk_scaling_factor", "routed_scaling_factor")
+def _rope_scaling(settings: Settings) -> tuple[str, dict[str, Any]] | None:
+    """The setting that switches it on, and the same in transformers' terms."""
+    if settings.get("use_rope_scaling"):
+        bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+        return "use_rope_scaling", {"rope_type": "llama3", "factor": settings.get("rope_scaling_factor", 8.0)} | bands
+    if factor := settings.get("rotary_seq_len_interpolation_factor"):
+        return "rotary_seq_len_interpolation_factor", {"rope_type": "linear", "factor": factor}
+    factor = settings.get("rotary_scaling_factor")
+    if settings.get("multi_latent_attention") and settings.get("rope_type") == "yarn" and factor not in (None, 1):
+        defaults = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0}
+        yarn = {name: settings.get(name, default) for name, default in (defaults | {"mscale_all_dim": 0.0}).items()}
+        return "rope_type", {"rope_type": "yarn", "factor": factor} | yarn
+    return None

@@ -5,6 +5,7 @@ import re
 from fsdpconv.errors import DamagedError
 from fsdpconv.names.ops import Shift
 from fsdpconv.names.rules import Rule, rule
+from fsdpconv.names.settings import Words, hold_settings, unsupported
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
 
 _LAYER = {
@@ -39,6 +40,11 @@ def _rules(run: Run) -> list[Rule]:
             f"The run's blocks are of the kind '{trained}', and {run.config.model_type}'s are '{block}', so the norms "
             "would be in other places. Check --model."
         )
+    hold_settings(run, Words("n_heads", "n_kv_heads", "head_dim", "theta"))
+    if run.settings.get("rope") == "mixed":
+        raise unsupported("rope", "mixed")
+    if run.settings.get("embed_scale") not in (None, 1) and run.config.model_type != "gemma3_text":
+        raise unsupported("embed_scale", run.settings["embed_scale"])
     # Gemma stores each norm's weight less one.
     shift = [Shift(-1)] if run.config.model_type == "gemma3_text" else []
     layer = [rule(f"{old}.weight", f"{new}.weight", *shift) for old, new in (norms | _QK_NORMS).items()]
