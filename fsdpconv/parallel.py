@@ -18,14 +18,14 @@ class ThreadPool:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Remote reads wait on the network, not on a core.
         self.threads = threads or (16 if remote else min(8, max(2, cores)))
-        self.chosen_by_default = threads is None
+        self.chosen_by_default, self.is_remote = threads is None, remote
         self._progress, self._lock = progress, threading.Lock()
         self._done = self._total = 0
         self._stopping = False
 
     def unwatched(self) -> "ThreadPool":
         """As many threads, for work that the progress was not told to expect."""
-        return ThreadPool(self.threads)
+        return ThreadPool(self.threads, remote=self.is_remote)
 
     def expect(self, count: int) -> None:
         self._total += count
@@ -51,3 +51,8 @@ class ThreadPool:
                 pool.shutdown(cancel_futures=True)
                 self._stopping = False
                 raise
+
+
+def open_each(work: Callable[[_Task], _Result], tasks: Iterable[_Task], *, remote: bool) -> list[_Result]:
+    """For parsing many files: threads help with waiting for a server, and only hinder otherwise."""
+    return ThreadPool(None, remote=True).map(work, tasks) if remote else list(map(work, tasks))

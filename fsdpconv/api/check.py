@@ -25,10 +25,11 @@ from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
 from fsdpconv.pipeline.stored import find_config
 from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.readers.wrappers import strip_wrappers
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, spot_check
-from fsdpconv.tensors.stored import plan_reads
-from fsdpconv.text import plural
+from fsdpconv.text import size
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class _Examination:
         if job.checkpoint.problems:
             self.findings += [Finding("damage", "incomplete", None, str(fault)) for fault in job.checkpoint.problems]
             return
+        if warning := integrity.stale_metadata(job.candidate):
+            job.notes.warn(warning)
         uncut = steps.run(job, through=find_config)
         stored = self._cut(uncut)
         if stored is None:  # The values of flat parameters can be checked without a layout.
@@ -135,7 +138,6 @@ class _Examination:
         self.findings += [Finding("damage", "unreadable", name, fault) for fault, name in faults.items()]
         if not faults and self._job.checkpoint.partial_damage:
             self.findings.append(Finding("note", "incomplete", None, str(self._job.checkpoint.partial_damage[0])))
-        plan_reads(self.tensors.values())
 
     def _check_structure(self, result: Weights, stored: Weights) -> list[str]:
         """Returns the stored names in the model's own order, if that is known."""
@@ -183,13 +185,21 @@ class _Examination:
         packed = quantized(self.tensors)
         floats = {name: t for name, t in self.tensors.items() if values.is_float(t) and name not in packed}
         pool.expect(sum(tensor.nbytes for tensor in floats.values()))
-        crcs = integrity.check_crcs(self.tensors, pool)
-        self.findings += crcs.findings
-        if crcs.without_crc:
-            self.not_checked.append(f"CRCs of {plural(crcs.without_crc, 'storage')}, which have none")
+        ledger = self._job.open_files.ledger
+        ledger.begin(raises=False)
+        scans = map_fetching(
+            pool,
+            lambda name: list(values.check_values(name, floats[name], pool)),
+            list(floats),
+            lambda name: whole(floats[name]),
+        )
+        self.findings += [
+            _under_own_name(each, self.tensors) for each in integrity.check_crcs(self.tensors, ledger, pool)
+        ]
+        if ledger.bytes_without_crc:
+            self.not_checked.append(f"the CRCs of {size(ledger.bytes_without_crc)}, since none were saved")
         self.findings += integrity.check_copies(self.tensors, checkpoint)
-        for found in pool.map(lambda name: list(values.check_values(name, floats[name], pool)), floats):
-            self.findings += found
+        self.findings += [finding for found in scans for finding in found]
         self.findings += lora.check_adapters(floats)
         for name, unit in stored.units.items():
             if not _fault_of(unit.flat):
@@ -204,3 +214,10 @@ def _fault_of(tensor: LazyTensor) -> str | None:
     except DamagedError as error:
         return str(error)
     return None
+
+
+def _under_own_name(finding: Finding, tensors: Tensors) -> Finding:
+    """A storage knows its tensor by the whole path in the checkpoint."""
+    parts = strip_wrappers(finding.tensor or "").split(".")
+    endings = (".".join(parts[first:]) for first in range(len(parts)))
+    return replace(finding, tensor=next((name for name in endings if name in tensors), finding.tensor))

@@ -52,6 +52,7 @@ def summarise(
 ) -> Conversion:
     """`outcome` is None for a dry run."""
     tensors = weights.tensors.values()
+    job.open_files.ledger.tell(job.notes)
     return Conversion(
         source=str(job.candidate),
         format=job.checkpoint.format,
@@ -72,8 +73,9 @@ def summarise(
     )
 
 
-def vouch(job: Job, weights: Weights) -> None:
+def vouch(job: Job, weights: Weights, *, every_crc: bool = False) -> None:
     """What can be known only once the tensors have been read."""
+    job.open_files.ledger.finish(at_any_cost=every_crc)
     job.open_files.require_unchanged()
     warn_of_overflow(weights.tensors, job.notes)
     job.refuse_warnings()

@@ -2,15 +2,13 @@
 
 import os
 import time
-from collections.abc import Sequence
 from functools import partial
 from typing import Unpack
 
 from fsdpconv.api.arguments import check_threads, local_output, shard_size
 from fsdpconv.api.conversion import Conversion, summarise, vouch
 from fsdpconv.api.launchers import own_part
-from fsdpconv.checks.integrity import check_crcs
-from fsdpconv.errors import DamagedError
+from fsdpconv.errors import UsageError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps
@@ -20,7 +18,6 @@ from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.text import plural
 from fsdpconv.transforms import casting
 from fsdpconv.writers.layouts.folder import plan_folder
-from fsdpconv.writers.plan import PlannedFile
 from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.destination import Destination
 from fsdpconv.writers.sinks.local.sink import LocalSink, Terms
@@ -50,6 +47,8 @@ def convert(
     started, options, notes = time.monotonic(), parse_options(reading), Notes()
     largest_shard, own = shard_size(max_shard_size), own_part(part, distributed)
     check_threads(threads)
+    if verify and options.no_crc:
+        raise UsageError("--verify checks every CRC, so it cannot go with --no-crc.")
     with OpenFiles() as open_files:
         destination = Destination(local_output(out), os.fspath(out), overwrite, open_files)
         with disk.writing(out):
@@ -65,20 +64,12 @@ def convert(
             notes.tell(f"{shards} cannot occupy {own.of} workers: lower --max-shard-size.")
         fingerprint = plan.fingerprint((options.identity(), weights.identity))
         terms = Terms(fingerprint, own, resume, fsync, read_back=verify, gave_warning=casting.has_overflowed)
-        pool = ThreadPool(threads, progress, remote=job.candidate.place.remote)
+        pool = ThreadPool(threads, progress, remote=open_files.has_remote)
         sink = LocalSink(destination, plan, terms, pool, notes)
         job.refuse_warnings()
         if dry_run:
             sink.rehearse()
             return summarise(job, weights, plan, out, None, started)
-        check_source = partial(_check_crcs, pool, notes) if verify else None
-        outcome = deliver(plan, sink, notes, partial(vouch, job, weights), check_source)
+        job.begin_checking()
+        outcome = deliver(plan, sink, notes, partial(vouch, job, weights, every_crc=verify))
     return summarise(job, weights, plan, out, outcome, started)
-
-
-def _check_crcs(pool: ThreadPool, notes: Notes, files: Sequence[PlannedFile]) -> None:
-    report = check_crcs({name: tensor for file in files for name, tensor in file.tensors.items()}, pool)
-    if report.findings:
-        raise DamagedError(f"{report.findings[0].tensor} is damaged. {report.findings[0].message}")
-    if report.without_crc:
-        notes.tell("Some of the source has no stored CRCs, so --verify could only read the result back.")

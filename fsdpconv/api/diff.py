@@ -18,6 +18,7 @@ from fsdpconv.pipeline.options import ReadOptions, parse_options
 from fsdpconv.pipeline.ties import Groups, tied_groups
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
 from fsdpconv.transforms.lora.methods import has_adapters
@@ -65,7 +66,12 @@ def diff(
         shared = sorted(first.keys() & second.keys(), key=natural)
         pool = ThreadPool(threads, progress, remote=open_files.has_remote)
         pool.expect(sum(first[name].nbytes for name in shared))
-        tensors = pool.map(lambda name: compare(name, first[name], second[name], atol, rtol, pool), shared)
+        tensors = map_fetching(
+            pool,
+            lambda name: compare(name, first[name], second[name], atol, rtol, pool),
+            shared,
+            lambda name: whole(first[name], second[name]),
+        )
         open_files.require_unchanged()
         job_a.refuse_warnings()
     only_a, only_b = (

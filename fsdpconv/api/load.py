@@ -14,6 +14,7 @@ from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import LazyTensor
 from fsdpconv.tensors.stored import files_behind
 from fsdpconv.transforms.casting import warn_of_overflow
@@ -58,6 +59,7 @@ class TensorHandle:
         named, job = {self._name: self._tensor}, self._job
         require_agreeing_copies(named, job.checkpoint, job.notes, read=True)
         tensor = _to_torch(self._name, self._tensor)
+        job.open_files.ledger.finish()
         for file in files_behind(self._tensor):
             if not file.remote:  # There it would cost a request for each tensor.
                 file.require_unchanged()
@@ -100,6 +102,7 @@ def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpo
         job = replace(open_job(src, options, open_files, Notes()), reads_weights=False)
         tensors = steps.run(job, skip=steps.KEEPING_TIES).tensors
         job.refuse_warnings()
+        job.begin_checking()
     except BaseException:
         open_files.close()
         raise
@@ -114,7 +117,12 @@ def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, t
         tensors = steps.run(job, skip=steps.KEEPING_TIES).tensors
         import torch  # noqa: F401 - once here, and not in several threads at a time
 
-        loaded = ThreadPool(None, remote=open_files.has_remote).map(lambda item: _to_torch(*item), tensors.items())
+        job.begin_checking()
+        pool = ThreadPool(None, remote=open_files.has_remote)
+        loaded = map_fetching(
+            pool, lambda name: _to_torch(name, tensors[name]), list(tensors), lambda name: whole(tensors[name])
+        )
+        open_files.ledger.finish()
         open_files.require_unchanged()
     warn_of_overflow(tensors, job.notes)
     job.refuse_warnings()

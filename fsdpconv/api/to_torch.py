@@ -42,10 +42,11 @@ def to_torch(
         weights = steps.run(job, skip=steps.KEEPING_TIES)
         plan = plan_torch_file(destination.path.name, weights, notes)
         terms = Terms(plan.fingerprint((options.identity(), weights.identity)), Part(), fsync=fsync)
-        sink = LocalSink(destination, plan, terms, ThreadPool(1, progress), notes)
+        sink = LocalSink(destination, plan, terms, ThreadPool(None, progress, remote=open_files.has_remote), notes)
         job.refuse_warnings()
         if dry_run:
             sink.rehearse()
             return summarise(job, weights, plan, out, None, started)
+        job.begin_checking()
         outcome = deliver(plan, sink, notes, partial(vouch, job, weights))
     return summarise(job, weights, plan, out, outcome, started)

@@ -1,6 +1,5 @@
 """Whether the stored bytes are the saved ones: CRCs, and agreement between replicas."""
 
-import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,10 +9,14 @@ from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.readers.checkpoint import Checkpoint
+from fsdpconv.readers.format import Candidate
+from fsdpconv.storage.crc import Ledger, mismatch
 from fsdpconv.tensors.copies import Copies, CopyKind, copies_of
-from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, LazyTensor, Tensors, reachable
-from fsdpconv.tensors.stored import Blob, Leaf
+from fsdpconv.tensors.lazy import LazyTensor, Tensors, reachable
+from fsdpconv.tensors.stored import Leaf
 from fsdpconv.text import plural, rank_list, some
+
+_MUCH_NEWER_SECONDS = 1800
 
 
 class UnrelatedCopiesError(AmbiguousError):
@@ -26,53 +29,33 @@ def _named_nodes(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
     return ((name, node) for name, tensor in tensors.items() for node in reachable([tensor], seen))
 
 
-class CrcReport(NamedTuple):
-    findings: list[Finding]
-    without_crc: int
-
-
-def check_crcs(tensors: Tensors, pool: ThreadPool) -> CrcReport:
-    """Check each storage behind the tensors, replicas too."""
-    seen: set[tuple[object, ...]] = set()
-    leaves = []
-    for name, node in _named_nodes(tensors):
+def check_crcs(tensors: Tensors, ledger: Ledger, pool: ThreadPool) -> list[Finding]:
+    """Check each storage behind the tensors, replicas too, unless reading their values has done so."""
+    leaves: dict[object, Leaf] = {}
+    for node in reachable(tensors.values()):
         for _, leaf in copies_of(node):
-            if isinstance(leaf, Leaf) and leaf.numel and leaf.extent() not in seen:
-                seen.add(leaf.extent())
-                leaves.append((name, leaf))
-    pool.expect(sum(leaf.nbytes for _, leaf in leaves))
+            if isinstance(leaf, Leaf) and leaf.numel:
+                leaves.setdefault(leaf.extent(), leaf)
 
-    def verify(task: tuple[str, Leaf]) -> tuple[str, Blob, bool]:
-        blob = task[1].stored().blob
-        sound = blob.crc is None or _crc(blob, pool) == blob.crc
-        pool.advance(task[1].nbytes)
-        return task[0], blob, sound
-
-    results = pool.map(verify, leaves)
-    findings = [
-        Finding(
-            "damage",
-            "crc",
-            name,
-            f"Its bytes in {blob.file} do not match the CRC that was saved with them: the file was corrupted on disk "
-            "or in a copy. Copy it again from the original.",
-        )
-        for name, blob, sound in results
-        if not sound
-    ]
-    without = sum(blob.crc is None for _, blob, _ in results)
-    return CrcReport(findings, without)
-
-
-def _crc(blob: Blob, pool: ThreadPool) -> int:
-    file, first = blob.locate()
-    buffer, crc = memoryview(bytearray(min(blob.size, LARGE_BLOCK if file.remote else BLOCK))), 0
-    for offset in range(0, blob.size, len(buffer)):
-        block = buffer[: blob.size - offset]
-        file.read_into(first + offset, block)
-        crc = zlib.crc32(block, crc)
+    def verify(leaf: Leaf) -> None:
+        ledger.complete(leaf.stored().blob)
         pool.advance(0)
-    return crc
+
+    pool.map(verify, [leaf for leaf in leaves.values() if not leaf.is_settled()])
+    return [Finding("damage", "crc", name, mismatch(file)) for name, file in sorted(ledger.mismatches)]
+
+
+def stale_metadata(candidate: Candidate) -> str | None:
+    """A save writes .metadata last. Files that are much newer may be a later save's, with right CRCs of their own."""
+    written = {place.name: place.open().written_at for place in candidate.files} if candidate.whole_folder else {}
+    listed = written.get(".metadata")
+    newer = [name for name, time in written.items() if listed and time and time > listed + _MUCH_NEWER_SECONDS]
+    if not newer:
+        return None
+    return (
+        f"{some(sorted(newer))} in {candidate} changed over half an hour after .metadata. Unless a slow copy did "
+        "that, a later save overwrote them and died, and the weights are a mix of two steps."
+    )
 
 
 class Disagreement(NamedTuple):

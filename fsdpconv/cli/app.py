@@ -9,12 +9,13 @@ import typer
 from fsdpconv.cli import commands
 from fsdpconv.cli.options import Command, Parameter
 from fsdpconv.errors import UsageError
+from fsdpconv.tensors import kernels
 from fsdpconv.version import VERSION
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"fsdpconv {VERSION}")
+        print(f"fsdpconv {VERSION}\n{kernels.in_use()}")
         raise typer.Exit
 
 

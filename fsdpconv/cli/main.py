@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 
 from fsdpconv.cli import commands, quick
@@ -49,6 +50,7 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # Our own threads fill the cores, and starting BLAS's pool is most of the time that numpy takes to import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it cleans up, as for Ctrl-C.
     gc.set_threshold(200_000, 50, 100)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

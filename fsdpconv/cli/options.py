@@ -52,5 +52,6 @@ READING = (
     Parameter("dtype", str, "bf16, fp16 or fp32. Default: as stored.", "TYPE"),
     Parameter("keep_fp32", list, "Do not cast these tensors. Repeatable.", "GLOB"),
     Parameter("fill_missing", bool, "Take absent tensors from --model."),
+    Parameter("no_crc", bool, "Copy without checking the stored CRCs."),
     Parameter("trust_remote_code", bool, "Run the model code that a config's auto_map names."),
 )

@@ -29,7 +29,7 @@ COMMAND = Command(
         Parameter("max_shard_size", str, "Such as 500MiB. Default: 5GB.", "SIZE"),
         DRY_RUN,
         Parameter("overwrite", bool, "Replace the model that OUT holds."),
-        Parameter("verify", bool, "Check stored CRCs, and read the result back."),
+        Parameter("verify", bool, "Read the result back before the commit."),
         FSYNC,
         THREADS,
         Parameter("resume", bool, "Keep the finished shards of a killed run."),

@@ -24,6 +24,7 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
 # Before protocol 2, a pickle has the number as text.
 _LEGACY_MAGICS = (_LEGACY_NUMBER.to_bytes(10, "little"), b"L%d" % _LEGACY_NUMBER)
+_SMALL = 1 << 18
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
@@ -35,6 +36,8 @@ class TorchFile:
     pickle_size: int
     blob: Callable[[str], Blob]
     """The storage that a persistent id's key names."""
+    expanded_bytes: int = 0
+    """So far, of the views that are larger than their storages."""
 
 
 def has_torch_magic(file: File) -> bool:
@@ -95,7 +98,12 @@ class _ZipEntry(Blob):
         return self._found
 
     def read(self) -> bytes:
-        limits.enforce(self.size, min(limits.METADATA_BYTES, 50 * self._info.compress_size), "metadata size", self.file)
+        limits.enforce(
+            self.size,
+            min(limits.METADATA_BYTES, _SMALL + limits.PICKLE_COMPRESSION * self._info.compress_size),
+            "metadata size",
+            self.file,
+        )
         file, first = self.locate()
         data = file.read(first, self.size)
         if self.crc is not None and zlib.crc32(data) != self.crc:

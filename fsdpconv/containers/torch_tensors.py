@@ -99,10 +99,12 @@ def _stored(record: Record, source: TorchFile, name: str) -> LazyTensor:
         offset += storage.args[5][1]  # Storages could be views before torch 0.4.
     shape, strides, (offset,) = naturals(shape), naturals(strides), naturals([offset])
     tensor = Stored(dtype, shape, source.blob(str.__str__(storage.args[2])), offset, strides)
+    tensor.blob.name = tensor.blob.name or name
     if tensor.bytes_needed > tensor.blob.size:
         return Unreadable(dtype, shape, _freed(tensor, name, source))
     if tensor.nbytes > tensor.blob.size:
-        limits.enforce(tensor.nbytes, limits.EXPANDED_BYTES, "bytes in an expanded view", f"{name} in {source.file}")
+        source.expanded_bytes += tensor.nbytes
+        limits.enforce(source.expanded_bytes, limits.EXPANDED_BYTES, "bytes in expanded views", source.file)
     return tensor
 
 

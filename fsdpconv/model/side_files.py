@@ -25,7 +25,7 @@ _INNER_FOLDER = re.compile(
 class Folder:
     def __init__(self, place: Place, label: str, beside_checkpoint: bool, base: BaseModel | None = None) -> None:
         self.place, self.label, self.beside_checkpoint, self._base = place, label, beside_checkpoint, base
-        subfolders, names = place.listing()
+        subfolders, names = place.listing_if_allowed() if beside_checkpoint else place.listing()
         self.subfolders = sorted(name for name in subfolders if not name.startswith("._"))
         self.names = sorted(name for name in names if not name.startswith("."))
 

@@ -76,6 +76,11 @@ class Job:
     def home_of(self, config: Config) -> side_files.Folder | None:
         return None if config.is_embedded else side_files.home_of(config, self.folders)
 
+    def begin_checking(self) -> None:
+        """From here on, what is read is held against its stored CRCs."""
+        if not self.options.no_crc:
+            self.open_files.ledger.begin()
+
     def refuse_warnings(self) -> None:
         """For --strict. A job that writes calls this before it does, and again before it commits."""
         if self.options.strict and self.notes.warnings:

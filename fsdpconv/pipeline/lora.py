@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from fsdpconv.errors import AmbiguousError
+from fsdpconv.fit.verdict import NOT_CHECKED
 from fsdpconv.pipeline import adapter
 from fsdpconv.pipeline.base import required_base
 from fsdpconv.pipeline.job import Job
@@ -25,7 +26,8 @@ def apply_lora(weights: Weights, job: Job) -> Weights:
         _object_to_lora_options(job)
         return weights
     if options.lora == "keep":
-        return replace(weights, kind=Kind.PEFT_STATE)
+        verdict = f"{NOT_CHECKED}: --lora keep leaves the trainer's names, under which from_pretrained loads nothing."
+        return replace(weights, kind=Kind.PEFT_STATE, verdict=verdict)
     lora = _understood(weights, job)
     weights = replace(weights, lora=lora).decided_by(lora.settings.fields)
     if options.lora == "adapter" or (options.lora == "auto" and not lora.tensors.holds_base):

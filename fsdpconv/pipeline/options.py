@@ -43,6 +43,7 @@ class ReadOptions(TypedDict, total=False):
     set_config: str | Sequence[str] | Mapping[str, object] | None
     strict: bool
     trainer: str | None
+    no_crc: bool
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Options:
     set_config: tuple[str, ...]
     strict: bool
     trainer: str | None
+    no_crc: bool
 
     @property
     def selects(self) -> bool:
@@ -78,9 +80,8 @@ class Options:
 
     def identity(self) -> tuple[object, ...]:
         """What these options add to a result's identity. Paths may be spelled differently on each machine."""
-        return astuple(
-            replace(self, model=None, layout=None, lora_config=None, tokenizer=None, dtype=None, strict=False)
-        )
+        without_paths = replace(self, model=None, layout=None, lora_config=None, tokenizer=None)
+        return astuple(replace(without_paths, dtype=None, strict=False, no_crc=False))
 
     def as_words(self) -> list[str]:
         """The command-line options that give these."""
@@ -146,6 +147,7 @@ def parse_options(given: ReadOptions) -> Options:
         set_config=_settings(given.get("set_config")),
         strict=given.get("strict", False),
         trainer=_trainer(given.get("trainer")),
+        no_crc=given.get("no_crc", False),
     )
     for setting in options.set_config:
         parse_setting(setting)

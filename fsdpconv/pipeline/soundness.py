@@ -5,14 +5,11 @@ from fsdpconv.checks.integrity import require_agreeing_copies
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.lazy import spot_check
-from fsdpconv.tensors.stored import plan_reads
 
 
 def require_readable(weights: Weights, job: Job) -> Weights:
     spot_check(weights.tensors.values())
     spot_check(weights.embedding.tensors.values() if weights.embedding else ())
-    if job.open_files.has_remote:
-        plan_reads(weights.tensors.values())
     if damage := job.checkpoint.partial_damage:
         job.notes.warn(f"The tensors asked for are whole, but other state is not: {damage[0]}")
     return weights

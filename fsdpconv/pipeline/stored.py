@@ -79,7 +79,7 @@ def _nearest_config(job: Job) -> Config | None:
     for config in strangers:
         if further is None or (further.library is Library.OTHER and _are_alike(config, further)):
             return config
-        job.notes.tell(f"Ignored config.json in {config.origin}: it has no model_type, so it is not the model's.")
+        job.notes.tell(f"config.json in {config.origin} has no model_type, so it was not taken for the model's.")
     return further
 
 

@@ -29,6 +29,8 @@ class Format(NamedTuple):
     """What the user means by pointing at one of a candidate's files, if not the whole."""
     pointers: tuple[str, ...] = ()
     """The text files, one folder up, in which the trainer names the checkpoint to go on from."""
+    subfolders: tuple[str, ...] = ()
+    """The folders beside its files that belong to them, and so hold no other checkpoint."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +48,6 @@ class Candidate:
     index: Place | None = None
     companions: tuple[str, ...] = ()
     """The names of files that belong with these, and so are no other checkpoint, but that are not read."""
-    subfolders: tuple[str, ...] = ()
-    """The folders beside the files that belong to them, and so hold no other checkpoint."""
     named: tuple[Place, ...] = ()
     """The files that the user pointed at."""
     subpath: tuple[str, ...] = ()

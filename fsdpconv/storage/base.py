@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, BinaryIO, cast
 
 from fsdpconv import jsonfile, limits
 from fsdpconv.errors import DamagedError, SourceError
+from fsdpconv.storage.crc import Ledger
+from fsdpconv.storage.retries import is_forbidden
 
 _END = 2 << 10
 _LFS_MAGIC = b"version https://git-lfs"
@@ -21,6 +25,7 @@ class File(ABC):
     remote = False
     sequential = False
     """Whether reading backwards is costly."""
+    ledger: Ledger
 
     @property
     @abstractmethod
@@ -40,8 +45,13 @@ class File(ABC):
         """The file as a Python stream, for libraries that want one."""
         return cast(BinaryIO, _Stream(self))
 
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027 - a hint that most files ignore
-        """Announce the (start, stop) ranges that will be read, so that neighbours can be fetched together."""
+    def browsing(self) -> AbstractContextManager[None]:
+        """For a block that makes many small reads close together, as parsing does."""
+        return nullcontext()
+
+    def fetch_ahead(self, start: int, stop: int, workers: Executor) -> Callable[[], None]:
+        """Start to fetch a range that will be read, and keep it until the returned function is called."""
+        return lambda: None
 
     def require_unchanged(self) -> None:  # noqa: B027 - only a whole file can tell
         """Raise if the file is no longer as it was when it was first seen."""
@@ -93,6 +103,7 @@ class Window(File):
         self._file, self._start, self._length = file, start, length
         self._ends: dict[int, bytes] = {}
         self.label, self.remote, self.sequential = file.label, file.remote, file.sequential
+        self.ledger = file.ledger
 
     @property
     def size(self) -> int:
@@ -112,15 +123,13 @@ class Window(File):
                 return True
         return False
 
-    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
-        self._file.expect((self._start + start, self._start + stop) for start, stop in ranges)
-
 
 class SourceFile(File):
     """A whole file, as it was when it was first seen."""
 
     version: tuple[object, ...]
     """Changes when the file is rewritten, and is the same on every machine that shares the file system."""
+    written_at: float | None = None
 
     @abstractmethod
     def require_unchanged(self) -> None: ...
@@ -157,6 +166,15 @@ class Place(ABC):
     @abstractmethod
     def listing(self) -> tuple[list[str], list[str]]:
         """The names of the folders and of the files inside."""
+
+    def listing_if_allowed(self) -> tuple[list[str], list[str]]:
+        """For a folder that is only looked into in passing. One that is closed to us counts as empty."""
+        try:
+            return self.listing()
+        except SourceError as error:
+            if is_forbidden(error.__cause__):
+                return [], []
+            raise
 
     @abstractmethod
     def open(self) -> SourceFile: ...

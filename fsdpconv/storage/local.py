@@ -7,6 +7,7 @@ import threading
 
 from fsdpconv.errors import SourceError
 from fsdpconv.storage.base import Place, SourceFile
+from fsdpconv.storage.crc import Ledger
 
 _LARGEST_READ = 1 << 30  # macOS refuses more than 2 GiB at once.
 
@@ -18,7 +19,8 @@ def _unreadable(path: str, error: OSError) -> SourceError:
 class LocalFiles:
     """The local files that one job reads. The first few stay open; the others are opened for each read."""
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
         self.files: dict[str, LocalFile] = {}
         self.lock = threading.Lock()
         self.room = min(os.sysconf("SC_OPEN_MAX") // 4, 4096) if hasattr(os, "sysconf") else 64
@@ -33,6 +35,7 @@ class LocalFile(SourceFile):
         except OSError as error:
             raise _unreadable(label, error) from error
         self.version = (self.status.st_size, self.status.st_mtime_ns, self.status.st_ctime_ns)
+        self.ledger, self.written_at = pool.ledger, self.status.st_mtime
         self._descriptor = -1
         self._seek_lock = threading.Lock()
 
@@ -84,8 +87,19 @@ class LocalFile(SourceFile):
             now = os.stat(self.path)
         except OSError as error:
             raise self.changed() from error
-        if (now.st_size, now.st_mtime_ns, now.st_ctime_ns) != self.version:
+        then = self.status
+        # A writer can put mtime back, but not ctime. chmod, chown and a new hard link move ctime too.
+        is_touched_unseen = now.st_ctime_ns != then.st_ctime_ns and _access(now) == _access(then)
+        if is_touched_unseen or _contents(now) != _contents(then):
             raise self.changed()
+
+
+def _contents(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _access(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
 class LocalPlace(Place):

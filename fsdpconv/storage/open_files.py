@@ -7,13 +7,15 @@ import re
 from typing import TYPE_CHECKING
 
 from fsdpconv.storage.base import Place, SourceFile
+from fsdpconv.storage.crc import Ledger
 from fsdpconv.storage.local import LocalFiles, LocalPlace
 
 if TYPE_CHECKING:
     from fsdpconv.storage.remote import RemoteFiles
 
 PathLike = str | os.PathLike[str]
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
+# s3://bucket/run, simplecache::https://host/run
+_URL = re.compile(r"([a-z]+::)*[a-z][a-z0-9+]+://")
 
 
 def is_url(location: PathLike) -> bool:
@@ -24,7 +26,8 @@ class OpenFiles:
     """Hands out places, and remembers the files opened through them."""
 
     def __init__(self) -> None:
-        self._local = LocalFiles()
+        self.ledger = Ledger()
+        self._local = LocalFiles(self.ledger)
         self._remote: RemoteFiles | None = None
 
     def place(self, location: PathLike) -> Place:
@@ -34,7 +37,7 @@ class OpenFiles:
         if self._remote is None:
             from fsdpconv.storage.remote import RemoteFiles
 
-            self._remote = RemoteFiles()
+            self._remote = RemoteFiles(self.ledger)
         return self._remote.place(text)
 
     @property

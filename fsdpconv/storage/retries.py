@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from fsdpconv.errors import SourceError
 from fsdpconv.notes import LOG
@@ -17,21 +17,35 @@ _USUAL_WAIT = 30.0
 _MOST_WAITS = 12
 
 
-def _response(error: BaseException) -> object:
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """A client may wrap the HTTP error in one of its own."""
     for _ in range(5):
-        if (response := getattr(error, "response", None)) is not None:
-            return response
-        error = error.__cause__ or error.__context__ or error
-    return None
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
 
 
-def status_of(error: BaseException) -> int | None:
-    return getattr(_response(error), "status_code", None)
+def _answer(error: BaseException | None) -> tuple[int | None, Any]:
+    """The HTTP status and headers, wherever requests, httpx or aiohttp keeps them."""
+    for each in _chain(error):
+        holder = getattr(each, "response", None) if hasattr(getattr(each, "response", None), "status_code") else each
+        status = getattr(holder, "status_code", None) or getattr(holder, "status", None)
+        if isinstance(status, int):
+            return status, getattr(holder, "headers", None) or {}
+    return None, {}
+
+
+def status_of(error: BaseException | None) -> int | None:
+    return _answer(error)[0]
+
+
+def is_forbidden(error: BaseException | None) -> bool:
+    return any(isinstance(each, PermissionError) for each in _chain(error)) or status_of(error) in (401, 403)
 
 
 def _seconds_asked_for(error: BaseException) -> float:
-    headers = getattr(_response(error), "headers", {})
+    headers = _answer(error)[1]
     stated = re.fullmatch(r"([0-9]{1,9})", headers.get("Retry-After", ""))
     stated = stated or re.search(r"\bt=([0-9]{1,9})", headers.get("RateLimit", ""))
     return min(float(stated[1]) + 0.5, _LONGEST_WAIT) if stated else _USUAL_WAIT
@@ -56,13 +70,24 @@ def retried(label: str, request: Callable[[], _T]) -> _T:
     while True:
         try:
             return patiently(label, request)
-        except FileNotFoundError:
+        except MemoryError:
             raise
         except Exception as error:
-            is_refused = isinstance(error, PermissionError) or status_of(error) in (401, 403)
-            hopeless = is_refused or "Credentials" in type(error).__name__
-            if hopeless or not delays or status_of(error) == _TOO_MANY_REQUESTS:
-                advice = "Check your credentials." if hopeless else "Check the network, then run again with --resume."
-                reason = " ".join(str(error).split())[:300] or type(error).__name__
-                raise SourceError(f"Cannot read {label}: {reason}. {advice}") from error
+            # fsspec calls any file on a web server missing that it cannot get at.
+            if isinstance(error, FileNotFoundError) and status_of(error) in (None, 404, 410):
+                raise
+            advice = _advice_if_hopeless(error)
+            if advice or not delays:
+                reason = " ".join(str(error).split())[:200] or type(error).__name__
+                status = f" ({status_of(error)})" if status_of(error) else ""
+                advice = advice or "Check the network, then run again with --resume."
+                raise SourceError(f"Cannot read {label}{status}: {reason.rstrip('.')}. {advice}") from error
             time.sleep(delays.pop(0))
+
+
+def _advice_if_hopeless(error: BaseException) -> str | None:
+    if any("InvalidObjectState" in str(each) or "storage class" in str(each) for each in _chain(error)):
+        return "The object is archived: restore it first."
+    if is_forbidden(error) or "Credentials" in type(error).__name__:
+        return "Access is denied: check your credentials, and their permissions."
+    return "The server's rate limit holds on. Run again later." if status_of(error) == _TOO_MANY_REQUESTS else None

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from fsdpconv.errors import DamagedError
-from fsdpconv.tensors.boxes import boxes_of_range, row_major_strides, tiling_fault
+from fsdpconv.tensors.boxes import tiling_fault
 from fsdpconv.tensors.dtypes import DType
-from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
-
-_MANY_PIECES = 64
+from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape, Stretch, Unreadable
+from fsdpconv.tensors.tiled import Tiled
 
 
 class Piece(NamedTuple):
@@ -36,17 +34,26 @@ class Assembled(LazyTensor):
     def inputs(self) -> Sequence[LazyTensor]:
         return [piece.tensor for piece in self.pieces]
 
-    def block_hint(self) -> int:
-        # Each expert's view of a stack asks, and the stack has pieces of every expert.
-        if len(self.pieces) < _MANY_PIECES or not self._hint:
-            self._hint = super().block_hint()
-        return self._hint
-
-    def fill(self, start: int, out: memoryview) -> None:
+    def _in_order(self) -> tuple[list[LazyTensor], list[int]]:
+        """Tensors whose elements follow each other, and where each starts."""
         if self._runs is None:
             runs = list(_runs(self.dtype, self.shape, self.pieces, 0))
             self._runs = runs, [0, *accumulate([run.numel for run in runs])]
-        runs, starts = self._runs
+        return self._runs
+
+    def block_hint(self) -> int:
+        if not self._hint:  # Each expert's view of a stack asks, and the stack has pieces of every expert.
+            self._hint = max([run.block_hint() for run in self._in_order()[0]], default=BLOCK)
+        return self._hint
+
+    def touched(self, start: int, count: int) -> Iterator[Stretch]:
+        runs, starts = self._in_order()
+        for index in range(bisect_right(starts, start) - 1, bisect_left(starts, start + count)):
+            first = max(start, starts[index])
+            yield runs[index], first - starts[index], min(start + count, starts[index + 1]) - first
+
+    def fill(self, start: int, out: memoryview) -> None:
+        runs, starts = self._in_order()
         index, size = bisect_right(starts, start) - 1, self.dtype.size
         while out:
             length = (starts[index + 1] - start) * size
@@ -57,8 +64,8 @@ class Assembled(LazyTensor):
 
 def _runs(dtype: DType, shape: Shape, pieces: list[Piece], axis: int) -> Iterator[LazyTensor]:
     """Tensors whose elements follow each other. The pieces are sorted, and all share one index of each earlier axis."""
-    if len(pieces) == 1:
-        yield pieces[0].tensor
+    if len(pieces) == 1 or all(piece.tensor.shape[axis + 1 :] == shape[axis + 1 :] for piece in pieces):
+        yield from (piece.tensor for piece in pieces)
         return
     bands = [(key, list(band)) for key, band in groupby(pieces, lambda p: (p.offsets[axis], p.tensor.shape[axis]))]
     if any(first + size != following for ((first, size), _), ((following, _), _) in pairwise(bands)):
@@ -68,40 +75,8 @@ def _runs(dtype: DType, shape: Shape, pieces: list[Piece], axis: int) -> Iterato
             yield from _runs(dtype, shape, band, axis + 1)
         else:
             corner = (0,) * axis
-            moved = [p._replace(offsets=(*corner, p.offsets[axis] - first, *p.offsets[axis + 1 :])) for p in band]
-            yield _Tiled(dtype, (*[1] * axis, size, *shape[axis + 1 :]), moved)
-
-
-class _Tiled(LazyTensor):
-    """Pieces that lie side by side, as column shards do."""
-
-    __slots__ = ("pieces",)
-
-    def __init__(self, dtype: DType, shape: Shape, pieces: list[Piece]) -> None:
-        super().__init__(dtype, shape)
-        self.pieces = pieces
-
-    def fill(self, start: int, out: memoryview) -> None:
-        import numpy as np
-
-        target = np.frombuffer(out, f"V{self.dtype.size}")
-        for offsets, sizes in boxes_of_range(self.shape, start, len(target)):
-            box, target = target[: math.prod(sizes)].reshape(sizes), target[math.prod(sizes) :]
-            for piece in self.pieces[: bisect_left(self.pieces, offsets[0] + sizes[0], key=lambda p: p.offsets[0])]:
-                if piece.offsets[0] + piece.tensor.shape[0] <= offsets[0]:
-                    continue
-                window, first = [], 0
-                strides = row_major_strides(piece.tensor.shape)
-                for axis, (corner, extent) in enumerate(zip(piece.offsets, piece.tensor.shape, strict=True)):
-                    low, high = max(corner, offsets[axis]), min(corner + extent, offsets[axis] + sizes[axis])
-                    window.append(slice(low - offsets[axis], max(low, high) - offsets[axis]))
-                    first += (low - corner) * strides[axis]
-                part = box[tuple(window)]
-                if part.size:
-                    # What a piece shares with such a box is one range of the piece's own elements.
-                    scratch = np.empty(part.nbytes, np.uint8)
-                    piece.tensor.fill(first, scratch.data)
-                    part[...] = scratch.view(part.dtype).reshape(part.shape)
+            moved = [((*corner, p.offsets[axis] - first, *p.offsets[axis + 1 :]), p.tensor) for p in band]
+            yield Tiled(dtype, (*[1] * axis, size, *shape[axis + 1 :]), moved)
 
 
 def _are_whole_rows(shape: Shape, pieces: list[Piece]) -> bool:

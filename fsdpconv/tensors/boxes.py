@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 
 from fsdpconv import limits
@@ -12,6 +13,7 @@ Box = tuple[Shape, Shape]
 """Offsets and sizes."""
 
 
+@lru_cache(maxsize=1 << 12)
 def row_major_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

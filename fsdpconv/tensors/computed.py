@@ -1,12 +1,13 @@
 """Tensors whose values are in no file: constants, casts, and reductions of partial values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from fsdpconv.tensors.dtypes import BF16, F16, F32, F64, U8, DType
-from fsdpconv.tensors.lazy import LazyTensor, Shape
+from fsdpconv.tensors import kernels
+from fsdpconv.tensors.dtypes import F16, U8, DType
+from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape, Stretch, block_size
+from fsdpconv.tensors.scratch import scratch
 
-_CACHE_SIZED = 1 << 18
-_LARGEST = {F16: 65504.0, BF16: 3.3895313892515355e38, F32: 3.4028234663852886e38, F64: 1.7976931348623157e308}
+_CACHE_SIZED = 1 << 17
 REDUCTIONS = {"sum": "add", "avg": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -43,30 +44,24 @@ class Cast(LazyTensor):
     def inputs(self) -> Sequence[LazyTensor]:
         return (self.source,)
 
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        return [(self.source, start, count)]
+
     def fill(self, start: int, out: memoryview) -> None:
-        import numpy as np
-
-        from fsdpconv.tensors import numeric
-
-        size, stored_size = self.dtype.size, self.source.dtype.size
+        size, stored = self.dtype.size, self.source.dtype
         count = len(out) // size
         # One read where reads are costly, then steps that stay in the processor's cache.
-        batch = max(_CACHE_SIZED, min(self.source.block_hint() // stored_size, count))
-        raw = np.empty(min(batch, count) * stored_size, np.uint8).data
-        for done in range(0, count, batch):
-            length = min(batch, count - done)
-            self.source.fill(start + done, raw[: length * stored_size])
-            for low in range(0, length, _CACHE_SIZED):
-                high = min(low + _CACHE_SIZED, length)
-                numbers = numeric.decode(raw[low * stored_size : high * stored_size], self.source.dtype)
-                target = out[(done + low) * size : (done + high) * size]
-                with np.errstate(all="ignore"):
-                    safe = (
-                        -_LARGEST[self.dtype] <= float(numbers.min()) and float(numbers.max()) <= _LARGEST[self.dtype]
-                    )
-                numeric.encode(numbers, self.dtype, target, in_range=safe)
-                if not safe and (np.isinf(numeric.decode(target, self.dtype)) & np.isfinite(numbers)).any():
-                    self.overflowed = True
+        hint = self.source.block_hint()
+        batch = min(count or 1, _CACHE_SIZED if hint == BLOCK else block_size(hint) // stored.size)
+        with scratch(batch * stored.size) as raw:
+            for done in range(0, count, batch):
+                length = min(batch, count - done)
+                self.source.fill(start + done, raw[: length * stored.size])
+                for low in range(0, length, _CACHE_SIZED):
+                    high = min(low + _CACHE_SIZED, length)
+                    target = out[(done + low) * size : (done + high) * size]
+                    if kernels.cast(raw[low * stored.size : high * stored.size], stored, target, self.dtype):
+                        self.overflowed = True
 
 
 class Shifted(LazyTensor):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
 from fsdpconv.tensors.assembled import Piece
-from fsdpconv.tensors.lazy import LazyTensor, Shape, same_bytes
+from fsdpconv.tensors.lazy import LazyTensor, Shape, Stretch, same_bytes
 from fsdpconv.tensors.stored import Leaf
 
 
@@ -32,6 +32,9 @@ class Copies(LazyTensor):
     def inputs(self) -> Sequence[LazyTensor]:
         return (self.copies[0][1],)
 
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        return [(self.copies[0][1], start, count)]
+
     def fill(self, start: int, out: memoryview) -> None:
         self.copies[0][1].fill(start, out)
 
@@ -55,9 +58,10 @@ def _same_by_metadata(first: LazyTensor, second: LazyTensor) -> bool | None:
     if not (isinstance(first, Leaf) and isinstance(second, Leaf)):
         return None
     one, other = first.stored(), second.stored()
-    if one.view != other.view or one.blob.crc is None or other.blob.crc is None:
+    crcs = (one.blob.stored_crc(), other.blob.stored_crc()) if one.view == other.view else (None,)
+    if None in crcs:
         return None
-    if one.blob.crc == other.blob.crc:
+    if len(set(crcs)) == 1:
         return True
     # A CRC also covers padding and neighbours, which may differ where the tensor does not.
     return False if one.contiguous and one.nbytes == one.blob.size else None

@@ -1,18 +1,16 @@
 """Reads a range of a strided view, out of anything that can read a run of elements."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
+from fsdpconv.tensors import kernels
 from fsdpconv.tensors.boxes import boxes_of_range, row_major_strides
-from fsdpconv.tensors.lazy import Shape
+from fsdpconv.tensors.lazy import BLOCK, HUGE_BLOCK, LARGE_BLOCK, LazyTensor, Shape
+from fsdpconv.tensors.scratch import scratch
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-_CHEAP_READ = 32 << 10
+_CHEAP_GAP = 4 << 10
 _LARGEST_READ = 4 << 20
 
 
@@ -21,13 +19,20 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
     return all(size == 1 or stride == wanted for size, stride, wanted in zip(shape, strides, dense, strict=True))
 
 
-def distance(indices: Shape, strides: Shape) -> int:
-    return sum(index * stride for index, stride in zip(indices, strides, strict=True))
+def distance(indices: Iterable[int], strides: Shape) -> int:
+    return sum(map(operator.mul, indices, strides))
 
 
 def reach(shape: Shape, strides: Shape) -> int:
     """How many elements lie between a view's first and its last, both included."""
-    return 1 + distance(tuple(size - 1 for size in shape), strides)
+    return 1 + distance(shape, strides) - sum(strides)
+
+
+def strided_hint(tensor: LazyTensor, strides: Shape) -> int:
+    """Each block of a transposed matrix takes a read for every column, so its blocks had better be few."""
+    if strides[-1] == 1:
+        return BLOCK
+    return HUGE_BLOCK if tensor.nbytes > 2 * LARGE_BLOCK else LARGE_BLOCK
 
 
 class Gatherer(NamedTuple):
@@ -42,31 +47,37 @@ class Gatherer(NamedTuple):
     costly_reads: bool
 
     def fill(self, start: int, out: memoryview) -> None:
-        import numpy as np
+        for corner, sizes in boxes_of_range(self.shape, start, len(out) // self.element_size):
+            self._gather(self.offset + distance(corner, self.strides), sizes, out, row_major_strides(sizes))
+            out = out[math.prod(sizes) * self.element_size :]
 
-        target = np.frombuffer(out, f"V{self.element_size}")
-        for corner, sizes in boxes_of_range(self.shape, start, len(target)):
-            count = math.prod(sizes)
-            self._gather(self.offset + distance(corner, self.strides), target[:count].reshape(sizes))
-            target = target[count:]
-
-    def _gather(self, position: int, target: NDArray[Any]) -> None:
-        """Read a box in one piece if it is dense enough in its source; else halve it along its widest stride."""
-        import numpy as np
-
-        length = reach(target.shape, self.strides) * self.element_size
-        worthwhile = _LARGEST_READ if self.costly_reads else max(_CHEAP_READ, 4 * target.nbytes)
-        if length <= min(worthwhile, _LARGEST_READ):
-            raw = bytearray(length)
-            self.read(position, memoryview(raw))
-            # The stride of an axis of size 1 may be anything, and numpy checks it all the same.
-            steps = [
-                stride * self.element_size if size > 1 else 0
-                for size, stride in zip(target.shape, self.strides, strict=True)
-            ]
-            target[...] = np.ndarray(target.shape, target.dtype, raw, strides=steps)
+    def _gather(self, position: int, sizes: Shape, out: memoryview, out_strides: Shape) -> None:
+        """A box is taken as layers along its widest stride, a few MB at a time."""
+        size = self.element_size
+        axis = max(range(len(sizes)), key=lambda axis: self.strides[axis] if sizes[axis] > 1 else -1)
+        stride, layer_sizes = self.strides[axis], _with(sizes, axis, 1)
+        layer = reach(layer_sizes, self.strides)
+        if layer * size > _LARGEST_READ:
+            for index in range(sizes[axis]):
+                self._gather(
+                    position + index * stride, layer_sizes, out[index * out_strides[axis] * size :], out_strides
+                )
             return
-        axis = max((axis for axis, size in enumerate(target.shape) if size > 1), key=self.strides.__getitem__)
-        half, earlier_axes = target.shape[axis] // 2, (slice(None),) * axis
-        self._gather(position, target[(*earlier_axes, slice(half))])
-        self._gather(position + half * self.strides[axis], target[(*earlier_axes, slice(half, None))])
+        # The gaps between the layers are read too, where that is cheaper than a read for each layer.
+        is_dense = self.costly_reads or (stride - layer) * size <= max(_CHEAP_GAP, layer * size // 2)
+        step = stride if is_dense else layer
+        batch = max(1, (_LARGEST_READ if self.costly_reads else BLOCK) // (max(step, 1) * size))
+        for first in range(0, sizes[axis], batch):
+            count, source = min(batch, sizes[axis] - first), position + first * stride
+            with scratch(((count - 1) * step + layer) * size) as raw:
+                if is_dense:
+                    self.read(source, raw[: ((count - 1) * step + layer) * size])
+                else:
+                    for index in range(count):
+                        self.read(source + index * stride, raw[index * layer * size : (index + 1) * layer * size])
+                target = out[first * out_strides[axis] * size :]
+                kernels.copy(raw, _with(self.strides, axis, step), target, out_strides, _with(sizes, axis, count), size)
+
+
+def _with(numbers: Shape, axis: int, number: int) -> Shape:
+    return (*numbers[:axis], number, *numbers[axis + 1 :])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from fsdpconv.errors import Error
 from fsdpconv.tensors.dtypes import DType
@@ -12,7 +12,14 @@ from fsdpconv.tensors.dtypes import DType
 Shape = tuple[int, ...]
 BLOCK = 1 << 20
 LARGE_BLOCK = 16 << 20
+HUGE_BLOCK = 96 << 20
 WHOLE = 1 << 62
+Stretch = tuple["LazyTensor", int, int]
+"""A tensor, and the start and count of a run of its elements."""
+
+
+def block_size(hint: int) -> int:
+    return LARGE_BLOCK if hint == WHOLE else hint
 
 
 class LazyTensor:
@@ -34,8 +41,12 @@ class LazyTensor:
         """The tensors that `fill` reads."""
         return ()
 
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        """What filling these elements will read, so that it can be fetched ahead. More than that will do."""
+        return [(tensor, 0, tensor.numel) for tensor in self.inputs()]
+
     def block_hint(self) -> int:
-        """BLOCK; LARGE_BLOCK where each fill has a high fixed cost; WHOLE where fills must come in order."""
+        """The bytes to fill at a time: more than BLOCK where a fill has a high fixed cost; WHOLE if order matters."""
         return max([tensor.block_hint() for tensor in self.inputs()], default=BLOCK)
 
     def spot_check(self) -> None:
@@ -77,6 +88,23 @@ class Unreadable(LazyTensor):
         raise self.error
 
 
+class Deferred(LazyTensor):
+    """A tensor that is not put together until it is chosen, as most of an optimizer's state never is."""
+
+    __slots__ = ("build",)
+
+    def __init__(self, dtype: DType, shape: Shape, build: Callable[[], LazyTensor]) -> None:
+        super().__init__(dtype, shape)
+        self.build = build
+
+    def fill(self, start: int, out: memoryview) -> None:
+        raise NotImplementedError("a deferred tensor must be built first")
+
+
+def built(tensor: LazyTensor) -> LazyTensor:
+    return tensor.build() if isinstance(tensor, Deferred) else tensor
+
+
 class Outline(LazyTensor):
     """A dtype and a shape without values, for working out what would become of a tensor."""
 
@@ -95,7 +123,7 @@ def reachable(tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None
         if tensor not in seen:
             seen.add(tensor)
             yield tensor
-            pending.extend(reversed(tensor.inputs()))
+            pending += tensor.inputs()[::-1]
 
 
 def spot_check(tensors: Iterable[LazyTensor]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fsdpconv.tensors.dtypes import BF16, F16, F64, DType
+from fsdpconv.tensors.dtypes import BF16, F16, F32, F64, DType
 from fsdpconv.tensors.lazy import LazyTensor
 
 Array = NDArray[Any]
@@ -18,7 +18,8 @@ _FLOAT8 = {
     "float8_e4m3fnuz": (4, 8, [0x80]),
     "float8_e5m2fnuz": (5, 16, [0x80]),
 }
-_BF16_NAN = 0x7FC0
+_BF16_NAN, _F16_NAN = 0x7FC0, 0x7E00
+_LARGEST = {F16: 65504.0, BF16: 3.3895313892515355e38, F32: 3.4028234663852886e38, F64: 1.7976931348623157e308}
 _LEAST_NORMAL_HALF = 0x38800000  # 2**-14 as float32.
 
 
@@ -87,6 +88,8 @@ def encode(numbers: Array, dtype: DType, out: memoryview, *, in_range: bool = Fa
             return
         if dtype is not BF16:
             np.frombuffer(out, dtype.numpy)[:] = numbers
+            if dtype is F16:
+                np.frombuffer(out, "<u2")[np.isnan(numbers)] = _F16_NAN
             return
         bits, target = numbers.view("<u4"), np.frombuffer(out, "<u2")
         scratch = np.empty(len(bits) + 1, "<u4")
@@ -98,3 +101,16 @@ def encode(numbers: Array, dtype: DType, out: memoryview, *, in_range: bool = Fa
         target[:] = np.ndarray(len(bits), "<u4", scratch, 2)
         if not in_range:
             target[np.isnan(numbers)] = _BF16_NAN
+
+
+def cast(source: memoryview, stored: DType, target: memoryview, dtype: DType) -> bool:
+    """Gives whether a finite value became infinite."""
+    numbers = decode(source, stored)
+    with np.errstate(all="ignore"):
+        if stored is F16:  # numpy is very slow at comparing those.
+            numbers = numbers.astype("<f4")
+        is_safe = -_LARGEST[dtype] <= float(numbers.min()) and float(numbers.max()) <= _LARGEST[dtype]
+        if stored is F16 and not is_safe:
+            numbers[np.isnan(numbers)] = np.nan
+    encode(numbers, dtype, target, in_range=is_safe)
+    return not is_safe and bool((np.isinf(decode(target, dtype)) & np.isfinite(numbers)).any())

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 from fsdpconv.storage.base import File
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.dtypes import DType
-from fsdpconv.tensors.gathering import Gatherer, distance, is_contiguous, reach
+from fsdpconv.tensors.gathering import Gatherer, distance, is_contiguous, reach, strided_hint
 from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE, LazyTensor, Shape, reachable
 
 
 class Blob:
     """The bytes of one storage. Several tensors may view it."""
 
-    __slots__ = ("crc", "file", "size", "start")
+    __slots__ = ("crc", "file", "is_settled", "name", "size", "start")
 
-    def __init__(self, file: File, start: int, size: int, crc: int | None = None) -> None:
-        self.file, self.start, self.size, self.crc = file, start, size, crc
+    def __init__(self, file: File, start: int, size: int, crc: int | None = None, name: str = "") -> None:
+        """`name` is that of a tensor in it."""
+        self.file, self.start, self.size, self.crc, self.name = file, start, size, crc, name
+        self.is_settled = False
 
     def locate(self) -> tuple[File, int]:
         """The file and offset of the first byte."""
@@ -28,8 +30,20 @@ class Blob:
         """The range of `self.file` that reading will touch."""
         return self.start, self.start + self.size
 
+    def may_have_crc(self) -> bool:
+        return self.crc is not None
+
+    def stored_crc(self) -> int | None:
+        return self.crc
+
     def block_hint(self) -> int:
         return WHOLE if self.file.sequential else LARGE_BLOCK if self.file.remote else BLOCK
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        file, first = self.locate()
+        file.read_into(first + offset, out)
+        if file.ledger.is_on and not self.is_settled:
+            file.ledger.record(self, offset, out)
 
 
 class Leaf(LazyTensor):
@@ -42,6 +56,14 @@ class Leaf(LazyTensor):
 
     @abstractmethod
     def extent(self) -> tuple[File, int, int]: ...
+
+    def position(self, start: int, count: int) -> tuple[int, int, int] | None:
+        """Where these elements lie among the data's bytes, and how many those are; None if they are scattered."""
+        return None
+
+    def is_settled(self) -> bool:
+        """Whether its CRC has been checked, or found to be absent."""
+        return self.stored().blob.is_settled
 
 
 class Stored(Leaf):
@@ -61,6 +83,11 @@ class Stored(Leaf):
     def extent(self) -> tuple[File, int, int]:
         return self.blob.file, *self.blob.extent()
 
+    def position(self, start: int, count: int) -> tuple[int, int, int] | None:
+        if not self.contiguous or self.blob.block_hint() == WHOLE:
+            return None
+        return (self.offset + start) * self.dtype.size, (self.offset + start + count) * self.dtype.size, self.blob.size
+
     @property
     def bytes_needed(self) -> int:
         """How large the blob must be."""
@@ -75,7 +102,7 @@ class Stored(Leaf):
         return Stored(self.dtype, sizes, self.blob, self.offset + distance(offsets, self.strides), self.strides)
 
     def block_hint(self) -> int:
-        return max(self.blob.block_hint(), BLOCK if self.contiguous else LARGE_BLOCK)
+        return max(self.blob.block_hint(), BLOCK if self.contiguous else strided_hint(self, self.strides))
 
     def spot_check(self) -> None:
         if self.numel and not self.blob.file.remote:
@@ -85,20 +112,11 @@ class Stored(Leaf):
         if self.contiguous:
             self._read(self.offset + start, out)
         else:
-            remote = self.blob.file.remote
-            Gatherer(self._read, self.dtype.size, self.shape, self.offset, self.strides, remote).fill(start, out)
+            costly = self.blob.block_hint() > BLOCK
+            Gatherer(self._read, self.dtype.size, self.shape, self.offset, self.strides, costly).fill(start, out)
 
     def _read(self, position: int, out: memoryview) -> None:
-        file, first = self.blob.locate()
-        file.read_into(first + position * self.dtype.size, out)
-
-
-def plan_reads(tensors: Iterable[LazyTensor]) -> None:
-    """Tell remote files which ranges the tensors will read."""
-    for tensor in reachable(tensors):
-        if isinstance(tensor, Leaf):
-            file, start, stop = tensor.extent()
-            file.expect([(start, stop)])
+        self.blob.read_into(position * self.dtype.size, out)
 
 
 def files_behind(tensor: LazyTensor) -> set[File]:

@@ -1,10 +1,10 @@
 """Tensors that select or reorder the elements of another. A view of a view reads the first one's source directly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from fsdpconv.tensors.boxes import row_major_strides
-from fsdpconv.tensors.gathering import Gatherer, is_contiguous
-from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, LazyTensor, Shape
+from fsdpconv.tensors.boxes import boxes_of_range, row_major_strides
+from fsdpconv.tensors.gathering import Gatherer, distance, is_contiguous, reach, strided_hint
+from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape, Stretch
 
 
 class Slice(LazyTensor):
@@ -20,6 +20,9 @@ class Slice(LazyTensor):
 
     def inputs(self) -> Sequence[LazyTensor]:
         return (self.source,)
+
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        return [(self.source, self.start + start, count)]
 
     def fill(self, start: int, out: memoryview) -> None:
         self.source.fill(self.start + start, out)
@@ -37,10 +40,12 @@ class Strided(LazyTensor):
     def inputs(self) -> Sequence[LazyTensor]:
         return (self.source,)
 
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        for corner, sizes in boxes_of_range(self.shape, start, count):
+            yield self.source, self.offset + distance(corner, self.strides), reach(sizes, self.strides)
+
     def block_hint(self) -> int:
-        # Each block of a transposed matrix reaches across all of its source, so blocks had better be few.
-        is_transposed = self.strides[-1] != 1
-        return max(self.source.block_hint(), LARGE_BLOCK if is_transposed else BLOCK)
+        return max(self.source.block_hint(), strided_hint(self, self.strides))
 
     def fill(self, start: int, out: memoryview) -> None:
         costly = self.source.block_hint() > BLOCK

@@ -1,15 +1,18 @@
 """Turns a planned file into blocks of bytes, on several threads and in constant memory."""
 
 import threading
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.tensors.computed import Constant
-from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE
+from fsdpconv.tensors.fetching import map_fetching
+from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE, Stretch, block_size
+from fsdpconv.tensors.scratch import scratch
 from fsdpconv.writers.plan import PlannedFile
 
 Consumer = Callable[[int, memoryview], None]
@@ -17,13 +20,21 @@ Consumer = Callable[[int, memoryview], None]
 
 _TASK_BYTES = 32 << 20
 _TINY_READ = 16 << 10
-_threads = threading.local()
+_REMOTE_TASK_BYTES = 8 << 20
 
 
 class _Task(NamedTuple):
     start: int
     stop: int
     block: int
+    origin: int = 0
+    """Blocks are counted from here."""
+
+
+def _tasks_of_its_own(first: int, stop: int, hint: int) -> Iterator[_Task]:
+    """A compressed tensor is one task, since it is decoded by one thread."""
+    for start in range(first, stop, hint):
+        yield _Task(start, min(start + hint, stop), block_size(hint), origin=first)
 
 
 class Contents:
@@ -42,40 +53,59 @@ class Contents:
             segment.fill((position - self._starts[index]) // segment.dtype.size, out[:length])
             position, out, index = position + length, out[length:], index + 1
 
+    def reads(self, task: _Task) -> Iterator[Stretch]:
+        for index in range(bisect_right(self._starts, task.start) - 1, bisect_left(self._starts, task.stop)):
+            segment, first = self._segments[index], max(task.start, self._starts[index])
+            size, stop = segment.dtype.size, min(task.stop, self._starts[index + 1])
+            yield segment, (first - self._starts[index]) // size, (stop - first) // size
+
     def tasks(self) -> Iterator[_Task]:
         """Tasks and blocks are aligned in the file, so that no page is written twice."""
         start, block = 0, BLOCK
-        for segment, stop in zip(self._segments, self._starts[1:], strict=True):
+        for segment, (first, stop) in zip(self._segments, pairwise(self._starts), strict=True):
             hint = segment.block_hint()
-            block = max(block, min(hint, LARGE_BLOCK))
+            if hint > _TASK_BYTES and stop - first > BLOCK:
+                yield _Task(start, first, block)
+                yield from _tasks_of_its_own(first, stop, hint)
+                start, block = stop, BLOCK
+                continue
+            hint = min(hint, _TASK_BYTES) if hint != WHOLE else BLOCK
+            block = max(block, hint)
             while (boundary := start - start % _TASK_BYTES + _TASK_BYTES) <= stop:
-                cut = stop if hint == WHOLE else boundary  # A compressed tensor is decoded by one thread.
-                yield _Task(start, cut, block)
-                start, block = cut, min(hint, LARGE_BLOCK)
+                yield _Task(start, boundary, block)
+                start, block = boundary, hint
         yield _Task(start, self._starts[-1], block)
+
+    def separate_tasks(self) -> Iterator[_Task]:
+        """None has two tensors, so that they can be put in the order of a remote source."""
+        for segment, (first, stop) in zip(self._segments, pairwise(self._starts), strict=True):
+            hint = segment.block_hint()
+            yield from _tasks_of_its_own(first, stop, hint if hint > LARGE_BLOCK else _REMOTE_TASK_BYTES)
 
     def has_tiny_reads(self) -> bool:
         """Threads that make only tiny local reads spend their time handing the interpreter's lock to each other."""
         reads = sum(len(segment.inputs()) or 1 for segment in self._segments)
-        is_local = all(segment.block_hint() == BLOCK for segment in self._segments[:2])
-        return is_local and self._starts[-1] < reads * _TINY_READ
+        return self._starts[-1] < reads * _TINY_READ
 
 
 def stream(file: PlannedFile, consume: Consumer, pool: ThreadPool) -> None:
     contents = Contents(file)
-    alone = file.in_order or (pool.chosen_by_default and contents.has_tiny_reads())
-    pool.map(partial(_run, contents, consume, pool), contents.tasks(), most=1 if alone else None)
+    tasks = [
+        task for task in (contents.separate_tasks() if pool.is_remote else contents.tasks()) if task.start < task.stop
+    ]
+    alone = file.in_order or (pool.chosen_by_default and not pool.is_remote and contents.has_tiny_reads())
+    run = partial(_run, contents, consume, pool, threading.Lock())
+    map_fetching(pool, run, tasks, contents.reads, in_order=alone)
 
 
-def _run(contents: Contents, consume: Consumer, pool: ThreadPool, task: _Task) -> None:
-    needed = min(task.block, task.stop - task.start)
-    if len(getattr(_threads, "buffer", b"")) < needed:
-        _threads.buffer = memoryview(bytearray(needed))
-    position = task.start
-    while position < task.stop:
-        end = min(task.stop, position - position % task.block + task.block)
-        block = _threads.buffer[: end - position]
-        contents.fill(position, block)
-        consume(position, block)
-        pool.advance(len(block))
-        position = end
+def _run(contents: Contents, consume: Consumer, pool: ThreadPool, turn: threading.Lock, task: _Task) -> None:
+    """Only one huge block is in memory at a time."""
+    needed, position = min(task.block, task.stop - task.start), task.start
+    with turn if needed > _TASK_BYTES else nullcontext(), scratch(needed) as buffer:
+        while position < task.stop:
+            end = min(task.stop, position - (position - task.origin) % task.block + task.block)
+            block = buffer[: end - position]
+            contents.fill(position, block)
+            consume(position, block)
+            pool.advance(len(block))
+            position = end

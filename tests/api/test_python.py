@@ -28,7 +28,7 @@ def test_reading_one_tensor_reads_only_its_bytes(monkeypatch):
         )
         assert sum(counts) < 20_000
         counts.clear()
-        assert torch.equal(handle.to_torch(), weights["c.weight"]) and sum(counts) == 10**6
+        assert torch.equal(handle.to_torch(), weights["c.weight"]) and 10**6 <= sum(counts) < 10**6 + 100
     with pytest.raises(fsdpconv.Error, match="closed"):
         handle.to_torch()
 

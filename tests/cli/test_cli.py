@@ -14,6 +14,7 @@ import fsdpconv
 from fsdpconv.cli import commands, quick
 from fsdpconv.cli.app import build_app
 from fsdpconv.cli.options import Command
+from fsdpconv.tensors import kernels
 from fsdpconv.text import parse_size
 from tests.support.common import CASES, COMMAND, read_folder
 
@@ -153,7 +154,7 @@ def test_a_missing_extra_gives_the_install_command(cli, monkeypatch):
 
 
 def test_version_help_and_completion(cli):
-    assert cli("--version").out == f"fsdpconv {fsdpconv.__version__}\n"
+    assert cli("--version").out.splitlines() == [f"fsdpconv {fsdpconv.__version__}", kernels.in_use()]
     for words in ([], *([name] for name in commands.NAMES)):
         assert "Example" in cli(*words, "--help").out
     request = {"_FSDPCONV_COMPLETE": "complete_bash", "COMP_WORDS": "fsdpconv to-safetensors --max", "COMP_CWORD": "2"}

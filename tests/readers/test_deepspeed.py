@@ -1,16 +1,28 @@
 """DeepSpeed's folders when they are not as it left them. tests/test_fixtures.py converts the sound ones."""
 
+import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fsdpconv
-from tests.support.common import assert_matches_case, read_folder
+from tests.support.common import assert_matches_case, raw, read_folder, real_warnings
 
 STAGE_2, STAGE_3 = "zero-2-tied-round-robin", "zero-3-v0.14-tied-frozen"
 TAG = Path("ckpt/global_step1")
+
+
+def load_without_deepspeed(path):
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("deepspeed"):
+                return type(name, (), {"__init__": lambda *_: None})
+            return super().find_class(module, name)
+
+    return torch.load(path, weights_only=False, pickle_module=SimpleNamespace(Unpickler=Unpickler, __name__="lenient"))
 
 
 @pytest.mark.parametrize(
@@ -72,3 +84,31 @@ def test_the_partitions_of_another_model_are_refused(copy_case):
 def test_inspect_names_the_trainer(copy_case):
     copy_case("zero-2-trainer")
     assert fsdpconv.inspect("ckpt").trainer == "transformers' Trainer with DeepSpeed"
+
+
+def test_fp32_weights_that_are_not_the_model_files(copy_case):
+    copy_case(STAGE_2)
+    model_file = TAG / "mp_rank_00_model_states.pt"
+    state = load_without_deepspeed(model_file)
+    for tensor in state["module"].values():
+        tensor.add_(1)
+    torch.save({key: state[key] for key in ("module", "param_shapes", "mp_world_size")}, model_file)
+    assert str(model_file) in real_warnings(fsdpconv.convert("ckpt", "out", model="model"))[0]
+    assert real_warnings(fsdpconv.convert(model_file, "advised", model="model")) == []
+
+
+def test_one_ranks_file_from_another_run(copy_case):
+    copy_case(STAGE_2)
+    path = next(TAG.glob("*rank_1_*optim*"))
+    data = path.read_bytes()
+    for flat in load_without_deepspeed(path)["optimizer_state_dict"]["single_partition_of_fp32_groups"]:
+        data = data.replace(raw(flat), raw(flat + 1))
+    path.write_bytes(data)
+    with pytest.raises(fsdpconv.DamagedError, match=r"rank 1 .* different runs"):
+        fsdpconv.convert("ckpt", "out", model="model", no_crc=True)
+
+
+def test_the_inner_folder_of_a_universal_checkpoint(copy_case):
+    copy_case("zero-2-universal")
+    fsdpconv.convert(next(Path("ckpt").rglob("zero")), "out", model="model")
+    assert_matches_case("out", "zero-2-universal")

@@ -58,8 +58,8 @@ def test_resume_starts_again_if_the_source_was_rewritten_under_its_old_date(whol
     before = path.stat()
     path.write_bytes(path.read_bytes().replace(head, bytes(len(head))))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    fsdpconv.convert("ckpt", "out", resume=True, **OPTIONS)
-    fsdpconv.convert("ckpt", "expected", **OPTIONS)
+    fsdpconv.convert("ckpt", "out", resume=True, no_crc=True, **OPTIONS)
+    fsdpconv.convert("ckpt", "expected", no_crc=True, **OPTIONS)
     assert snapshot("out") == snapshot("expected") != whole
 
 
@@ -118,8 +118,8 @@ def test_an_overflow_in_a_kept_shard_is_still_reported():
 def test_verify_checks_the_source_even_if_out_is_already_complete():
     torch.save({"w": (weight := torch.rand(8, 8))}, "w.pt")
     Path("w.pt").write_bytes(Path("w.pt").read_bytes().replace(weight.numpy().tobytes(), bytes(weight.nbytes)))
-    fsdpconv.convert("w.pt", "out")
-    assert fsdpconv.convert("w.pt", "out", resume=True, fsync=True).complete
+    fsdpconv.convert("w.pt", "out", no_crc=True)
+    assert fsdpconv.convert("w.pt", "out", resume=True, fsync=True, no_crc=True).complete
     with pytest.raises(fsdpconv.DamagedError, match="CRC"):
         fsdpconv.convert("w.pt", "out", resume=True, verify=True)
 

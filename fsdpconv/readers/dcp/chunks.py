@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import threading
 from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from fsdpconv.containers.safetensors_file import SafetensorsFile, open_safetensors
 from fsdpconv.containers.torch_file import TorchFile, open_torch_file
+from fsdpconv.containers.torch_stream import TrailedBlob, crc_in, open_from_start
 from fsdpconv.containers.torch_tensors import is_tensor, plain_tensor
 from fsdpconv.errors import DamagedError, UnsupportedError, parsing
 from fsdpconv.storage.base import File, Window
@@ -16,7 +21,7 @@ from fsdpconv.tensors.stored import Blob, Leaf, Stored
 
 _END_OF_ZIP = b"PK\x05\x06"
 _END_LENGTH = 22
-_DESCRIPTOR = b"PK\x07\x08"
+_CHECKED = -1
 _LONGEST_PREFIX = 16 << 10
 _ZIP_OVERHEAD = 16 << 20
 
@@ -28,14 +33,18 @@ def _stale(file: File, name: str, detail: str) -> DamagedError:
     )
 
 
-def open_item(file: File, offset: int, length: int, transforms: tuple[str, ...], most: int) -> TorchFile:
+def open_item(
+    file: File, offset: int, length: int, transforms: tuple[str, ...], most: int, *, of_tensor: bool = False
+) -> TorchFile:
     """One item, which is a whole torch.save file. `most` bounds what it may decompress to."""
     item: File = Window(file, offset, length)
     for transform in reversed(transforms):
         if transform != "stream.zstd/1":
             raise UnsupportedError(f"{file} was written through the extension {transform!r}; only zstd is supported.")
         item = Decompressed(item, zstd, most + _ZIP_OVERHEAD)
-    return open_torch_file(item)
+    with parsing(file):
+        opened = open_from_start(item) if of_tensor and isinstance(item, Decompressed) else None
+    return opened or open_torch_file(item)
 
 
 def tensor_in(item: TorchFile, name: str) -> Stored:
@@ -53,6 +62,10 @@ class _Template(NamedTuple):
 
     prefix: bytes
     view: Stored
+    is_trailed: bool
+    """Whether the CRC follows the data, as torch writes it. Otherwise it is in the prefix."""
+    is_plain: bool
+    """Whether the tensor is just all of the data, in order."""
 
 
 class ChunkHeaders:
@@ -64,6 +77,7 @@ class ChunkHeaders:
 
     def __init__(self) -> None:
         self.templates: dict[tuple[DType, Shape, int], _Template] = {}
+        self.lock = threading.Lock()
         self.safetensors: dict[tuple[File, int], SafetensorsFile] = {}
 
 
@@ -93,78 +107,108 @@ class _Item(Leaf):
 
     def _parse(self, transforms: tuple[str, ...] = ()) -> Stored:
         try:
-            item = open_item(self.file, self.offset, self.length, transforms, 2 * self.nbytes)
+            item = open_item(self.file, self.offset, self.length, transforms, 2 * self.nbytes, of_tensor=True)
         except DamagedError as error:
             raise _stale(self.file, self.name, "no whole item lies there") from error
         return self._as_described(tensor_in(item, self.name))
 
 
 class ZipChunk(_Item):
-    """The usual chunk. There can be millions, so it keeps little and does little."""
+    """The usual chunk. There can be millions, so one that is read in one go keeps little and does little."""
 
-    __slots__ = ("_data", "_view", "headers")
+    __slots__ = ("_crc", "_stored", "_template", "headers")
 
     def __init__(
         self, dtype: DType, shape: Shape, name: str, file: File, offset: int, length: int, headers: ChunkHeaders
     ) -> None:
-        super().__init__(dtype, shape, name, file, offset, length)
-        self.headers = headers
-        self._view: Stored | None = None
-        self._data = -1
+        self.dtype, self.shape, self.numel = dtype, shape, math.prod(shape)
+        self.name, self.file, self.offset, self.length, self.headers = name, file, offset, length, headers
+        self._template: _Template | None = None
+        self._stored: Stored | None = None
+        self._crc: int | None = None
+        """Of a small chunk, until it has been checked; then _CHECKED."""
 
-    def _resolve(self) -> Stored:
+    def _resolve(self) -> None:
+        """Sets the template, or else the stored view."""
         key = (self.dtype, self.shape, self.length)
         template = self.headers.templates.get(key)
-        if template and self._matches(template.prefix):
-            self._data = self.offset + len(template.prefix)
-            self._view = template.view
-            return self._view
+        if template and self._matches(template):
+            self._template = template
+            return
         view = self._parse()
         holder, first = view.blob.locate()
-        self._data = self.offset + first if isinstance(holder, Window) else -1
-        if self._data >= 0 and first <= _LONGEST_PREFIX:
-            self.headers.templates[key] = _Template(self.file.read(self.offset, first), view)
-        self._view = view
-        return view
+        if not isinstance(holder, Window):
+            self._stored = view
+            return
+        blob = Blob(self.file, self.offset + first, view.blob.size, view.blob.crc, self.name)
+        with self.headers.lock:
+            self._stored = self._stored or _moved(view, blob)
+        if first <= _LONGEST_PREFIX:
+            prefix = holder.read(0, first)
+            flags = prefix[prefix.rfind(b"PK\x03\x04") + 6]
+            is_plain = view.contiguous and view.nbytes == view.blob.size
+            self.headers.templates[key] = _Template(prefix, view, bool(flags & 8), is_plain)
 
-    def _matches(self, prefix: bytes) -> bool:
-        small = self.length <= _LONGEST_PREFIX
-        head = bytearray(self.length if small else len(prefix))
+    def _matches(self, template: _Template) -> bool:
+        prefix, is_small = template.prefix, self.length <= _LONGEST_PREFIX
+        head = bytearray(self.length if is_small else len(prefix))
         self.file.read_into(self.offset, memoryview(head))
         if not head.startswith(prefix):
             return False
-        if small or self.file.remote:
-            return not small or head.startswith(_END_OF_ZIP, self.length - _END_LENGTH)
         # An interrupted copy can leave a file of full length that ends in zeros.
-        return self.file.read(self.offset + self.length - _END_LENGTH, len(_END_OF_ZIP)) == _END_OF_ZIP
+        if not is_small:
+            return self.file.remote or self.file.read(self.offset + self.length - _END_LENGTH, 4) == _END_OF_ZIP
+        if not head.startswith(_END_OF_ZIP, self.length - _END_LENGTH):
+            return False
+        if template.is_plain and template.is_trailed:
+            end = len(prefix) + template.view.blob.size
+            self._crc = crc_in(head[end : end + 8], self.name, self.file)
+        return True
 
     def spot_check(self) -> None:
-        if not self.file.remote and self._view is None:
+        if not (self._template or self._stored or self.file.remote):
             self._resolve()
 
     def block_hint(self) -> int:
-        return LARGE_BLOCK if self.file.remote or (self._view and not self._view.contiguous) else BLOCK
+        view = self._template.view if self._template else self._stored
+        own = BLOCK if view is None or view.contiguous else view.block_hint()
+        return max(own, LARGE_BLOCK) if self.file.remote else own
+
+    def position(self, start: int, count: int) -> tuple[int, int, int]:
+        """A guess, until the header has been read."""
+        return start * self.dtype.size, (start + count) * self.dtype.size, self.nbytes
 
     def fill(self, start: int, out: memoryview) -> None:
-        view = self._view or self._resolve()
-        if view.contiguous and self._data >= 0:
-            self.file.read_into(self._data + (view.offset + start) * self.dtype.size, out)
-        else:
-            self._placed(view, None).fill(start, out)
+        if not (self._template or self._stored):
+            self._resolve()
+        template, ledger = self._template, self.file.ledger
+        if template is None or self._crc is None or len(out) != template.view.blob.size:
+            self.stored().fill(start, out)
+            return
+        self.file.read_into(self.offset + len(template.prefix), out)
+        if ledger.is_on and self._crc != _CHECKED:
+            if crc32(out) != self._crc:
+                ledger.report(self.name, self.file)
+            self._crc = _CHECKED
 
-    def _placed(self, view: Stored, crc: int | None) -> Stored:
-        if self._data < 0:
-            return view
-        return Stored(
-            self.dtype, view.shape, Blob(self.file, self._data, view.blob.size, crc), view.offset, view.strides
-        )
+    def is_settled(self) -> bool:
+        return self._crc == _CHECKED or super().is_settled()
 
     def stored(self) -> Stored:
-        view = self._view or self._resolve()
-        # torch puts the CRC after the data. Where a writer puts it before, it is part of the shared header.
-        after = self.file.read(self._data + view.blob.size, 8) if self._data >= 0 else b""
-        crc = int.from_bytes(after[4:], "little") or None if after.startswith(_DESCRIPTOR) else view.blob.crc
-        return self._placed(view, crc)
+        if not (self._template or self._stored):
+            self._resolve()
+        with self.headers.lock:  # Two threads must not each get a blob of their own, and each see half of it.
+            if self._stored is None:
+                assert self._template is not None
+                prefix, view, is_trailed, _ = self._template
+                place = (self.file, self.offset + len(prefix), view.blob.size)
+                blob = TrailedBlob(*place, self.name) if is_trailed else Blob(*place, view.blob.crc, self.name)
+                self._stored = _moved(view, blob)
+        return self._stored
+
+
+def _moved(view: Stored, blob: Blob) -> Stored:
+    return Stored(view.dtype, view.shape, blob, view.offset, None if view.contiguous else view.strides)
 
 
 class CompressedChunk(_Item):
@@ -193,6 +237,9 @@ class SafetensorsChunk(_Item):
 
     def extent(self) -> tuple[File, int, int]:
         return self.stored().extent()
+
+    def position(self, start: int, count: int) -> tuple[int, int, int] | None:
+        return self.stored().position(start, count)
 
     def block_hint(self) -> int:
         return LARGE_BLOCK if self.file.remote else BLOCK

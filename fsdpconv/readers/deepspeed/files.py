@@ -32,7 +32,8 @@ class StateFile:
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        self._source: TorchFile = open_torch_file(place.open())
+        with place.open().browsing():
+            self._source: TorchFile = open_torch_file(place.open())
         if not isinstance(self._source.root, dict):
             raise DamagedError(f"{place} is named as DeepSpeed's files are, but holds no dict.")
         self.fields: dict[str, Any] = self._source.root

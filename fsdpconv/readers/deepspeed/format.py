@@ -9,6 +9,7 @@ from fsdpconv.containers.torch_tensors import is_tensor, naturals, plain_tensor
 from fsdpconv.containers.unpickler import collector_paused
 from fsdpconv.errors import DamagedError, UnsupportedError, parsing
 from fsdpconv.notes import Notes
+from fsdpconv.parallel import open_each
 from fsdpconv.readers.checkpoint import Checkpoint, Value, contained
 from fsdpconv.readers.deepspeed import files, partitions
 from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
@@ -18,6 +19,7 @@ from fsdpconv.storage.base import Place
 from fsdpconv.tensors import views
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
 from fsdpconv.tensors.stored import storage_key
+from fsdpconv.text import rank_list
 
 _UNIVERSAL_FOLDER = "zero"
 _WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
@@ -29,9 +31,7 @@ def _claim(folder: Place, names: list[str]) -> list[Candidate]:
         return []
     patterns = (files.NAME, files.PIPELINE_LAYER, files.EXPERT)
     ours = [folder / name for name in names if any(pattern.fullmatch(name) for pattern in patterns)]
-    return [
-        Candidate(DEEPSPEED, "*_states.pt", [folder], ours, True, whole_folder=True, subfolders=(_UNIVERSAL_FOLDER,))
-    ]
+    return [Candidate(DEEPSPEED, "*_states.pt", [folder], ours, True, whole_folder=True)]
 
 
 def _narrowed(candidate: Candidate) -> Candidate:
@@ -53,6 +53,8 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
         _refuse_parallelism(model, candidate)
         format, trained = _trained(model, folder, notes)
         stored = {name: model.tensor(each, name) for name, each in model.fields[_ROOT].items() if is_tensor(each)}
+        if format == "deepspeed-zero" and not folder.is_stage_3:
+            _hold_against_model_file(trained, stored, folder, notes)
         tensors = _completed(trained | _frozen(model, folder), stored, model, is_partitioned=folder.is_stage_3)
         others = {name: each for name, each in model.fields[_ROOT].items() if not is_tensor(each)}
     checkpoint = Checkpoint(
@@ -98,13 +100,28 @@ def _trained(model: StateFile, folder: TagFolder, notes: Notes) -> tuple[str, Te
         return "deepspeed", {}
     first = partitions.read_partition(folder.optimizers[min(folder.optimizers)])
     places = folder.require(folder.optimizers, first.world, "optim")
-    found = [first, *map(partitions.read_partition, places[1:])]
+    found = [first, *open_each(partitions.read_partition, places[1:], remote=places[0].remote)]
     if any((each.world, each.is_stage_3) != (first.world, folder.is_stage_3) for each in found):
         raise DamagedError(f"The files in {where} are of different stages or numbers of ranks, so of different runs.")
     partitions.require_one_step(found, folder)
     if not listed:
         raise UnsupportedError(f"{where} has no param_shapes in its model_states, so it is from before DeepSpeed 0.6.")
     return "deepspeed-zero", partitions.cut(partitions.shapes_of(listed), found, where)
+
+
+def _hold_against_model_file(masters: Tensors, working: Tensors, folder: TagFolder, notes: Notes) -> None:
+    agreeing, others = partitions.strangers(masters, working)
+    advice = f"For the weights that the model had when it was saved, pass {folder.models[0]} as SRC."
+    if agreeing and others:
+        raise DamagedError(
+            f"The fp32 weights of {rank_list(others)} in {folder.candidate} are not those of its model file, so the "
+            f"files are from different runs or steps. {advice}"
+        )
+    if others:
+        notes.warn(
+            f"The fp32 weights in {folder.candidate}, which were taken, are not those of its model file: the "
+            f"optimizer's files are older, or other weights such as an average were swapped in. {advice}"
+        )
 
 
 def _universal(folder: Place, name: str, shape: Shape) -> LazyTensor:
@@ -148,4 +165,11 @@ def _completed(parameters: Tensors, stored: Tensors, model: StateFile, *, is_par
     return {name: tensors[name] for name in dict.fromkeys([*stored, *tensors]) if name in tensors}
 
 
-DEEPSPEED = Format("deepspeed", _claim, _read, narrowed=_narrowed, pointers=("latest", "latest_universal"))
+DEEPSPEED = Format(
+    "deepspeed",
+    _claim,
+    _read,
+    narrowed=_narrowed,
+    pointers=("latest", "latest_universal"),
+    subfolders=(_UNIVERSAL_FOLDER,),
+)

@@ -1,6 +1,7 @@
 """The trained parameters, which ZeRO keeps in fp32 as flat partitions in the optimizer's files."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,13 @@ from fsdpconv.errors import DamagedError
 from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors import views
-from fsdpconv.tensors.assembled import concatenate
+from fsdpconv.tensors.assembled import Assembled, concatenate
+from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
+from fsdpconv.tensors.stored import Stored
 from fsdpconv.text import rank_list
+
+_SAMPLE = 256
 
 Groups = list[dict[str, Shape]]
 """For each flat tensor, the parameters in it, in order."""
@@ -83,6 +88,35 @@ def require_one_step(partitions: Sequence[Partition], folder: TagFolder) -> None
             f"{steps[first]:g}, and {rank_list(others)} at step {steps[others[0]]:g}. The job probably died while "
             "overwriting them; use a tag whose files are all from one step."
         )
+
+
+def strangers(masters: Tensors, working: Tensors) -> tuple[set[int], set[int]]:
+    """The ranks whose fp32 weights are, and are not, what the model file has in 16 bits. For stages 1 and 2.
+
+    A few values are compared in the first and the last parameter of each rank's stretch of each group.
+    """
+    samples: dict[tuple[int, LazyTensor], list[tuple[str, int, int]]] = defaultdict(list)
+    for name, master in masters.items():
+        copy = working.get(name)
+        if isinstance(master, views.Slice) and isinstance(master.source, Assembled) and isinstance(copy, Stored):
+            for (first,), stretch, rank in master.source.pieces if copy.numel == master.numel else ():
+                start, stop = max(first - master.start, 0), min(first + stretch.numel - master.start, master.numel)
+                if start < stop:
+                    samples[rank or 0, stretch].append((name, start, min(stop - start, _SAMPLE)))
+    agreeing, others = set[int](), set[int]()
+    for (rank, _), found in samples.items():
+        agree = any(_are_close(masters[name], working[name], *span) for name, *span in (found[0], found[-1]))
+        (agreeing if agree else others).add(rank)
+    return agreeing - others, others
+
+
+def _are_close(master: LazyTensor, copy: LazyTensor, start: int, count: int) -> bool:
+    """To within one step of the copy's dtype, since optimizers round in several ways."""
+    if copy.dtype.size != 2 or not master.dtype.castable or not copy.dtype.castable:
+        return True
+    rounded = (master if master.dtype is copy.dtype else Cast(master, copy.dtype)).read(start, count)
+    pairs = zip(memoryview(rounded).cast("H"), memoryview(copy.read(start, count)).cast("H"), strict=True)
+    return all(abs(one - other) <= 1 for one, other in pairs)
 
 
 def cut(groups: Groups, partitions: Sequence[Partition], where: object) -> Tensors:

@@ -40,7 +40,7 @@ def holds_shards(folder: Place) -> bool:
     found = candidates_in(folder, names)
     for name in subfolders:
         if _is_searched(name) and not names_a_step(name):
-            found += candidates_in(folder / name, (folder / name).listing()[1])
+            found += candidates_in(folder / name, (folder / name).listing_if_allowed()[1])
     return any(_is_sharded_checkpoint(candidate) for candidate in found)
 
 
@@ -51,7 +51,9 @@ def _is_sharded_checkpoint(candidate: Candidate) -> bool:
 
 
 def _candidates_at(source: Place) -> list[Candidate]:
-    if source.is_dir():
+    if source.is_dir() and (owners := _owners(source)):
+        found = owners
+    elif source.is_dir():
         found = _join_siblings(list(_walk(source, (), {source.identity()})))
     elif source.is_file():
         found = [_around_file(source)]
@@ -64,14 +66,22 @@ def _candidates_at(source: Place) -> list[Candidate]:
     return found
 
 
+def _owners(folder: Place) -> list[Candidate]:
+    """The checkpoint one level up that the folder is a part of, as `zero` is of a universal one."""
+    if not any(folder.name in format.subfolders for format in FORMATS):
+        return []
+    around = candidates_in(folder.parent, folder.parent.listing_if_allowed()[1])
+    return [candidate for candidate in around if folder.name in candidate.format.subfolders]
+
+
 def _is_searched(folder_name: str) -> bool:
     return not folder_name.startswith(".") and folder_name not in _SKIPPED_FOLDERS
 
 
 def _walk(folder: Place, subpath: tuple[str, ...], seen: set[str]) -> Iterator[Candidate]:
-    subfolders, names = folder.listing()
+    subfolders, names = folder.listing_if_allowed() if subpath else folder.listing()
     for candidate in candidates_in(folder, names):
-        subfolders = [name for name in subfolders if name not in candidate.subfolders]
+        subfolders = [name for name in subfolders if name not in candidate.format.subfolders]
         yield replace(candidate, subpath=subpath)
     if len(subpath) == _DEEPEST:
         return
@@ -87,7 +97,7 @@ def _walk(folder: Place, subpath: tuple[str, ...], seen: set[str]) -> Iterator[C
 
 def _around_file(file: Place) -> Candidate:
     """The candidate that a file belongs to."""
-    for candidate in candidates_in(file.parent, file.parent.listing()[1] or [file.name]):
+    for candidate in candidates_in(file.parent, file.parent.listing_if_allowed()[1] or [file.name]):
         if candidate.index and candidate.index.name == file.name:
             return candidate
         for member in candidate.files:

@@ -36,8 +36,8 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
 
 
 def load_file(place: Place) -> RankFile:
-    source = open_torch_file(place.open())
-    with parsing(place):
+    with place.open().browsing(), parsing(place):
+        source = open_torch_file(place.open())
         tree, reader = Tree(source), ShardReader(source)
         tensors = {path: reader.read(record, dotted(path)) for path, record in tree.tensors.items()}
         values = {

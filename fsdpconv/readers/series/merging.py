@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 from fsdpconv import limits
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError
 from fsdpconv.notes import Notes
+from fsdpconv.parallel import open_each
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
 from fsdpconv.readers.series.file_names import is_i_of_n, names_a_rank, numbered, stated_world
 from fsdpconv.readers.series.rank_file import LocalShards, RankFile
@@ -22,16 +24,18 @@ _STEP_KEYS = ("step", "steps", "global_step", "iteration", "iter_num", "epoch", 
 
 def load_each(places: list[Place], load: Callable[[Place], RankFile]) -> tuple[list[RankFile], list[Error]]:
     """The files that open, in numeric order, and why the others do not."""
-    files, problems = [], []
-    for number, place in numbered(places):
+
+    def attempt(entry: tuple[int, Place]) -> RankFile | Error:
         try:
-            files.append(load(place))
-            files[-1].rank = number
+            return replace(load(entry[1]), rank=entry[0])
         except DamagedError as error:
-            problems.append(error)
-    if not files:
+            return error
+
+    outcomes = open_each(attempt, numbered(places), remote=places[0].remote)
+    problems = [each for each in outcomes if isinstance(each, Error)]
+    if len(problems) == len(outcomes):
         raise problems[0]
-    return files, [*problems]
+    return [each for each in outcomes if isinstance(each, RankFile)], problems
 
 
 def merge(format: str, files: list[RankFile], problems: list[Error], notes: Notes) -> Checkpoint:

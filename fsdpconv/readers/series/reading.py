@@ -31,7 +31,9 @@ def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankF
         format += "-ranks"
     checkpoint = merge(format, files, problems + unopened, notes)
     require_promised(checkpoint, promised, candidate.index)
-    if len(places) == 1 and names_a_rank(places[0]) and _stands_alone(files[0]):
+    # DeepSpeed numbers its model file even where there is only one, and then says so in it.
+    is_only_slice = ("mp_world_size",) in checkpoint.values and checkpoint.values["mp_world_size",].load() == 1
+    if len(places) == 1 and names_a_rank(places[0]) and _stands_alone(files[0]) and not is_only_slice:
         notes.warn(f"{places[0]} is one rank's file. If it holds only shards or a pipeline stage, so does the result.")
     elif len(places) == 1 and siblings and _has_other_values(siblings[0], files[0], load):
         doubt = (

@@ -4,13 +4,14 @@ Each member's CRC follows its data, as in torch's own files, so the segments mus
 """
 
 import struct
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+
+from zlib_ng.zlib_ng import crc32
 
 from fsdpconv.tensors.computed import Constant
 from fsdpconv.tensors.dtypes import U8
-from fsdpconv.tensors.lazy import LazyTensor
+from fsdpconv.tensors.lazy import LazyTensor, Stretch
 
 _ALIGNMENT = 64  # As torch aligns storages, so that mmap=True works.
 _VERSION = 45
@@ -32,9 +33,12 @@ class _Member(LazyTensor):
     def inputs(self) -> Sequence[LazyTensor]:
         return (self.source,)
 
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        return [(self.source, start, count)]
+
     def fill(self, start: int, out: memoryview) -> None:
         self.source.fill(start, out)
-        self.crc = zlib.crc32(out, self.crc if start else 0)
+        self.crc = crc32(out, self.crc if start else 0)
 
     def local_header(self) -> bytes:
         zip64 = struct.pack("<HHQQ", 1, 16, 0, 0)

@@ -39,27 +39,14 @@ class Sink(Protocol):
         """Makes the files OUT, with the entry points last, if every worker has provided its share."""
 
 
-def deliver(
-    plan: Plan,
-    sink: Sink,
-    notes: Notes,
-    vouch: Callable[[], None],
-    check_source: Callable[[Sequence[PlannedFile]], None] | None = None,
-) -> Outcome:
-    """Two callers' checks can stop it. `vouch` is asked once a share is written, before that counts as done.
-
-    `check_source` is shown every file, whether it is to be written or is there already.
-    """
+def deliver(plan: Plan, sink: Sink, notes: Notes, vouch: Callable[[], None]) -> Outcome:
+    """`vouch` is asked once a share is written, before that counts as done, and can stop it."""
     with sink.opened() as has_work:
         if not has_work:
-            if check_source:
-                check_source(plan.files)
             vouch()
             notes.tell(f"{sink.label} already holds exactly this result.")
             return Outcome(complete=True)
         for share in sink.shares():
-            if check_source:
-                check_source(share)
             todo = [file for file in share if not sink.has(file)]
             if len(todo) < len(share):
                 notes.tell(f"Kept {plural(len(share) - len(todo), 'finished shard')} of the interrupted run.")

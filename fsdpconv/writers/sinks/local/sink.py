@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fsdpconv.errors import OutputError
+from fsdpconv.errors import DamagedError, OutputError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.writers.plan import Part, Plan, PlannedFile
 from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.destination import Destination
-from fsdpconv.writers.sinks.local.files import is_copy_of, write_file
+from fsdpconv.writers.sinks.local.files import Digest, is_copy_of, reads_back, write_file
 from fsdpconv.writers.sinks.local.interrupts import uninterrupted
 from fsdpconv.writers.sinks.local.staging import Staging
 from fsdpconv.writers.sinks.sink import Outcome
@@ -49,6 +49,7 @@ class LocalSink:
         self._keep = terms.continues
         self._awaited: list[int] = []
         self._is_last = False
+        self._in_hand: list[PlannedFile] = []
 
     def _new_staging(self) -> Staging:
         return Staging(self._destination, self._plan, self._terms.fingerprint, self._terms.part.of)
@@ -69,6 +70,10 @@ class LocalSink:
         with disk.writing(self.label):
             try:
                 yield self._open()
+            except DamagedError:  # A CRC fails with its last byte, and earlier ones may be in finished files.
+                for file in self._in_hand:
+                    (self._staging.files / file.name).unlink(missing_ok=True)
+                raise
             finally:
                 self._close(keep=self._keep)
 
@@ -127,19 +132,20 @@ class LocalSink:
         yield from self._share(own)
         self._awaited = staging.awaited()
         self._is_last = not self._awaited and staging.become_committer()
-        if self._is_last:  # It answers for any share that another release finished.
+        if self._is_last:  # It answers for any share that another release finished, or that was not verified.
             for number in range(own.of):
                 if number != own.number:
                     yield from self._share(Part(number, own.of))
 
     def _share(self, part: Part) -> Iterator[list[PlannedFile]]:
         staging = self._staging
-        if part.of > 1 and staging.is_done(part.number):
+        if part.of > 1 and staging.is_done(part.number, verified=self._terms.read_back):
             return
         if staging.files.exists():  # Otherwise the commit has begun.
             staging.mark_begun(part.number)
-            yield self._plan.share(part)
-        staging.mark_done(part.number)
+            self._in_hand = self._plan.share(part)
+            yield self._in_hand
+        staging.mark_done(part.number, verified=self._terms.read_back)
 
     def has(self, file: PlannedFile) -> bool:
         staging, path = self._staging, self._staging.files / file.name
@@ -162,11 +168,11 @@ class LocalSink:
     def write(self, file: PlannedFile) -> None:
         terms, temporary = self._terms, self._staging.temporary(file.name)
         try:
-            write_file(file, temporary, self._pool)
+            digest: Digest = []
+            write_file(file, temporary, self._pool, digest if terms.read_back else None)
             if terms.durable or terms.read_back:
                 disk.flush(temporary, evict=terms.read_back)
-            if terms.read_back and not is_copy_of(file, temporary, self._pool):
-                self._destination.open_files.require_unchanged()
+            if terms.read_back and not reads_back(temporary, digest, self._pool):
                 raise OutputError(
                     f"{file.name} reads back differently from what was written. Suspect the disk or the memory."
                 )

@@ -5,7 +5,7 @@ lock                        exclusive for a lone run, shared among workers
     state.json              format version, release, and the boot in which the shards were written
     files/                  finished files, each of which arrives by rename
     overflow-<shard>        a cast overflowed in that shard
-    done-<part>             a worker has finished its share; holds the fingerprint that it worked under
+    done-<part>             a worker has finished its share; holds its fingerprint, and whether it verified
     clearing/, installing/  what `files` is called while it moves into an OUT that already exists
 
 Fingerprints differ between releases. So another release's folder is taken over, whatever its fingerprint, and each
@@ -198,18 +198,22 @@ class Staging:
     def overflow_mark(self, name: str) -> Path:
         return self.work / f"overflow-{_flattened(name)}"
 
-    def is_done(self, part: int) -> bool:
+    def is_done(self, part: int, *, verified: bool) -> bool:
         """A share that another release finished is not done until it has been compared."""
         with suppress(FileNotFoundError):
-            return (self.work / f"done-{part}").read_text() == self._fingerprint
+            mark = (self.work / f"done-{part}").read_text()
+            return mark == self._done_mark(verified=True) or mark == self._done_mark(verified=verified)
         return False
+
+    def _done_mark(self, *, verified: bool) -> str:
+        return f"{self._fingerprint} verified" if verified else self._fingerprint
 
     def mark_begun(self, part: int) -> None:
         (self.work / f"done-{part}").unlink(missing_ok=True)
 
-    def mark_done(self, part: int) -> None:
+    def mark_done(self, part: int, *, verified: bool) -> None:
         with suppress(FileNotFoundError):  # Another worker has committed, and tidied up.
-            (self.work / f"done-{part}").write_text(self._fingerprint)
+            (self.work / f"done-{part}").write_text(self._done_mark(verified=verified))
 
     def awaited(self) -> list[int]:
         """The parts that no worker has finished."""

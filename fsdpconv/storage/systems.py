@@ -1,0 +1,157 @@
+"""fsspec's file systems, each with what it needs in order to be read by range from many threads."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import threading
+from contextlib import suppress
+from typing import Any
+
+from fsdpconv.errors import SourceError, UnsupportedError, missing_extra
+from fsdpconv.storage.retries import retried
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_SECONDS_OF_SILENCE = 60
+_AT_COMMIT = re.compile(r"@[0-9a-f]{40}/")
+_PASSWORD = re.compile(r"(://[^/:@]*):[^/@]*@")
+_MOST_HANDLES = 64
+
+
+def connect(url: str) -> tuple[System, str]:
+    """The system of a URL, and the path on it."""
+    # Ranges are planned, and each is read once, so a cache would only copy whole files to disk.
+    url = re.sub(r"^((simple|file|block)cache::)+", "", url)
+    scheme = url.partition("://")[0]
+    try:
+        from fsspec.core import url_to_fs
+
+        # Fresh listings: a cached one would hide a source that changed.
+        files, path = url_to_fs(url, skip_instance_cache=True)
+    except ImportError as error:
+        raise missing_extra(_EXTRAS.get(scheme, "remote"), f"Reading {scheme}:// ({error})") from error
+    except ValueError as error:
+        raise UnsupportedError(f"Cannot open {_shown(url)}: {error}.") from error
+    except Exception as error:  # Archives and some servers are opened at once.
+        raise SourceError(f"Cannot open {_shown(url)}: {str(error) or type(error).__name__}.") from error
+    kinds = {"hf": _Hub, "http": _Web, "https": _Web, "file": System}
+    kind = kinds.get(scheme, System if files.async_impl else _Serial)
+    return kind(files, url, path), path.rstrip("/")
+
+
+def _shown(url: str) -> str:
+    return _PASSWORD.sub(r"\1@", url)
+
+
+class System:
+    keeps_listings = True
+
+    def __init__(self, files: Any, url: str, path: str) -> None:
+        self._files = files
+        # A path alone does not say on which host, or in which archive, it is.
+        own, chained, rest = url.partition("::")
+        own, path = own.rstrip("/"), path.rstrip("/")
+        self._before = _shown(own.removesuffix(path)) if own.endswith(path) and path else None
+        self._after = _shown(chained + rest)
+
+    def url_of(self, path: str) -> str:
+        return (self._files.unstrip_protocol(path) if self._before is None else self._before + path) + self._after
+
+    def forget_listings(self) -> None:
+        self._files.invalidate_cache()
+
+    def may_change(self, path: str) -> bool:
+        return True
+
+    def info(self, path: str) -> dict[str, Any] | None:
+        try:
+            return retried(self.url_of(path), lambda: self._info(path))
+        except FileNotFoundError:
+            return None
+
+    def kinds_in(self, path: str) -> dict[str, str]:
+        """Whether each name in a folder is a file or a directory."""
+        try:
+            entries = retried(self.url_of(path), lambda: self._entries(path))
+        except FileNotFoundError:
+            return {}
+        names = {entry["name"].rstrip("/"): entry["type"] for entry in entries}
+        return {posixpath.basename(name): kind for name, kind in names.items() if name != path}
+
+    def fetch(self, path: str, start: int, stop: int) -> bytes:
+        def request() -> bytes:
+            data = self._range(path, start, stop)
+            if len(data) != stop - start:
+                raise OSError(f"the server sent {len(data):,} bytes where {stop - start:,} were asked for")
+            return data
+
+        return retried(self.url_of(path), request)
+
+    def _info(self, path: str) -> dict[str, Any]:
+        return dict(self._files.info(path))
+
+    def _entries(self, path: str) -> list[dict[str, Any]]:
+        return list(self._files.ls(path, detail=True))
+
+    def _range(self, path: str, start: int, stop: int) -> bytes:
+        return bytes(self._files.cat_file(path, start=start, end=stop))
+
+
+class _Serial(System):
+    """An archive, or a server with one connection. Its files share one position, so threads must take turns."""
+
+    def __init__(self, files: Any, url: str, path: str) -> None:
+        super().__init__(files, url, path)
+        self._turn = threading.Lock()
+        self._handles: dict[str, Any] = {}
+
+    def _info(self, path: str) -> dict[str, Any]:
+        with self._turn:
+            return super()._info(path)
+
+    def _entries(self, path: str) -> list[dict[str, Any]]:
+        with self._turn:
+            return super()._entries(path)
+
+    def _range(self, path: str, start: int, stop: int) -> bytes:
+        with self._turn:
+            # It is kept open, since a member of a zip archive is read from its start to get anywhere.
+            handle = self._handles.pop(path, None) or self._files.open(path, "rb")
+            handle.seek(start)
+            data: bytes = handle.read(stop - start)
+            self._handles[path] = handle
+            if len(self._handles) > _MOST_HANDLES:
+                self._handles.pop(next(iter(self._handles))).close()
+            return data
+
+
+class _Web(System):
+    """A web server has no folders, only pages with links."""
+
+    keeps_listings = False
+
+    def _info(self, path: str) -> dict[str, Any]:
+        info = super()._info(path)
+        if info.get("mimetype") == "text/html":
+            with suppress(FileNotFoundError):
+                return info | {"type": "directory"} if self._entries(path) else info
+        return info
+
+    def _entries(self, path: str) -> list[dict[str, Any]]:
+        return [entry for entry in super()._entries(f"{path}/") if "?" not in entry["name"]]
+
+
+class _Hub(System):
+    def may_change(self, path: str) -> bool:
+        return _AT_COMMIT.search(path) is None
+
+    def _range(self, path: str, start: int, stop: int) -> bytes:
+        """Its own file system reads megabytes past every range that it is asked for."""
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        response = get_session().get(self._files.url(path), headers=headers, timeout=_SECONDS_OF_SILENCE)
+        if response.status_code == 404:
+            raise FileNotFoundError(path)
+        hf_raise_for_status(response)
+        return bytes(response.content)

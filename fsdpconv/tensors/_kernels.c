@@ -1,0 +1,225 @@
+/* Casts between float32, float16 and bfloat16, and strided copies. kernels.py has the same in numpy.
+ *
+ * Nothing here parses anything: each function takes buffers and sizes, checks that the sizes fit the buffers, and
+ * releases the interpreter's lock. Buffers need not be aligned.
+ */
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <cpuid.h>
+#include <immintrin.h>
+#define HAS_X86_PATH 1
+#endif
+
+enum { FLOAT32, FLOAT16, BFLOAT16 };
+#define SIZE_OF(kind) ((kind) == FLOAT32 ? 4 : 2)
+#define INFINITY_32 0x7F800000u
+
+static int may_use_avx2;
+
+/* One value at a time. Every cast goes by way of float32's bits, and every NaN that is rounded becomes the same one. */
+
+static inline uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return bits;
+}
+
+static inline float value_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+static inline uint32_t from_float16(uint16_t half) {
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16, size = half & 0x7FFF;
+    if (size > 0x7C00) return 0x7FC00000;
+    if (size == 0x7C00) return sign | INFINITY_32;
+    if (size < 0x0400) return sign | bits_of((float)size / (1 << 24));
+    return sign | ((size << 13) + (112u << 23));
+}
+
+static inline uint16_t to_float16(uint32_t bits) {
+    uint32_t sign = bits >> 16 & 0x8000, size = bits & 0x7FFFFFFF;
+    if (size > INFINITY_32) return 0x7E00;
+    if (size >= 0x477FF000) return sign | 0x7C00; /* 65520, which rounds up to infinity. */
+    /* Below 2^-14, adding a half has the processor round to units of 2^-24. */
+    if (size < 0x38800000) return sign | (bits_of(value_of(size) + 0.5f) - bits_of(0.5f));
+    return sign | (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+}
+
+static inline uint16_t to_bfloat16(uint32_t bits) {
+    if ((bits & 0x7FFFFFFF) > INFINITY_32) return 0x7FC0;
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+/* Gives whether a finite value became infinite. */
+static int cast_portably(const char *source, int from, char *target, int to, Py_ssize_t count) {
+    int overflowed = 0;
+    for (Py_ssize_t index = 0; index < count; index++) {
+        uint32_t bits;
+        uint16_t half;
+        if (from == FLOAT32) {
+            memcpy(&bits, source + 4 * index, 4);
+        } else {
+            memcpy(&half, source + 2 * index, 2);
+            bits = from == FLOAT16 ? from_float16(half) : (uint32_t)half << 16;
+        }
+        if (to == FLOAT32) {
+            memcpy(target + 4 * index, &bits, 4);
+            continue;
+        }
+        half = to == FLOAT16 ? to_float16(bits) : to_bfloat16(bits);
+        overflowed |= (half & 0x7FFF) == (to == FLOAT16 ? 0x7C00 : 0x7F80) && (bits & 0x7FFFFFFF) < INFINITY_32;
+        memcpy(target + 2 * index, &half, 2);
+    }
+    return overflowed;
+}
+
+#ifdef HAS_X86_PATH
+#define AVX2 __attribute__((target("avx2,f16c")))
+
+AVX2 static inline __m256i load_eight(const char *source, int from) {
+    if (from == FLOAT32) return _mm256_loadu_si256((const __m256i *)source);
+    __m128i halves = _mm_loadu_si128((const __m128i *)source);
+    if (from == FLOAT16) return _mm256_castps_si256(_mm256_cvtph_ps(halves));
+    return _mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
+}
+
+AVX2 static inline void store_eight(char *target, int to, __m256i bits) {
+    if (to == FLOAT32) {
+        _mm256_storeu_si256((__m256i *)target, bits);
+    } else if (to == FLOAT16) {
+        _mm_storeu_si128((__m128i *)target, _mm256_cvtps_ph(_mm256_castsi256_ps(bits), _MM_FROUND_TO_NEAREST_INT));
+    } else {
+        __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+        __m256i upper = _mm256_srli_epi32(_mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF))), 16);
+        __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256(upper, 1));
+        _mm_storeu_si128((__m128i *)target, packed);
+    }
+}
+
+/* A stretch that holds NaN, infinity or a value near the largest is done again by the portable code. */
+AVX2 static int cast_with_avx2(const char *source, int from, char *target, int to, Py_ssize_t count) {
+    enum { STRETCH = 1024 };
+    const __m256i size_mask = _mm256_set1_epi32(0x7FFFFFFF);
+    const __m256i largest_safe = _mm256_set1_epi32(to == FLOAT16 ? 0x477FE000 : 0x7F7F0000);
+    const Py_ssize_t from_size = SIZE_OF(from), to_size = SIZE_OF(to);
+    int overflowed = 0;
+    for (; count >= STRETCH; count -= STRETCH, source += STRETCH * from_size, target += STRETCH * to_size) {
+        __m256i largest = _mm256_setzero_si256();
+        for (int index = 0; index < STRETCH; index += 8) {
+            __m256i bits = load_eight(source + index * from_size, from);
+            largest = _mm256_max_epi32(largest, _mm256_and_si256(bits, size_mask));
+            store_eight(target + index * to_size, to, bits);
+        }
+        if (_mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, largest_safe)))
+            overflowed |= cast_portably(source, from, target, to, STRETCH);
+    }
+    return overflowed | cast_portably(source, from, target, to, count);
+}
+#endif
+
+static PyObject *cast(PyObject *module, PyObject *arguments) {
+    Py_buffer source, target;
+    int from, to, portably = 0, overflowed = 0;
+    if (!PyArg_ParseTuple(arguments, "y*iw*i|p", &source, &from, &target, &to, &portably)) return NULL;
+    Py_ssize_t count = source.len / SIZE_OF(from);
+    int fits = from >= FLOAT32 && from <= BFLOAT16 && to >= FLOAT32 && to <= BFLOAT16 &&
+               source.len % SIZE_OF(from) == 0 && target.len % SIZE_OF(to) == 0 && target.len / SIZE_OF(to) == count;
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+#ifdef HAS_X86_PATH
+        if (may_use_avx2 && !portably)
+            overflowed = cast_with_avx2(source.buf, from, target.buf, to, count);
+        else
+#endif
+            overflowed = cast_portably(source.buf, from, target.buf, to, count);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the buffers do not hold equally many floats");
+    return PyBool_FromLong(overflowed);
+}
+
+/* All steps count bytes. */
+typedef struct {
+    Py_ssize_t rows, columns, size, source_row, source_column, target_row;
+} Matrix;
+
+/* In tiles, so that each cache line of a transposed source is used up while it is there. */
+static inline void copy_elements(const char *source, char *target, Matrix m, Py_ssize_t size) {
+    enum { TILE = 64 };
+    for (Py_ssize_t top = 0; top < m.rows; top += TILE) {
+        Py_ssize_t bottom = top + TILE < m.rows ? top + TILE : m.rows;
+        for (Py_ssize_t left = 0; left < m.columns; left += TILE) {
+            Py_ssize_t right = left + TILE < m.columns ? left + TILE : m.columns;
+            for (Py_ssize_t row = top; row < bottom; row++) {
+                const char *from = source + row * m.source_row;
+                char *to = target + row * m.target_row;
+                for (Py_ssize_t column = left; column < right; column++)
+                    memcpy(to + column * size, from + column * m.source_column, size);
+            }
+        }
+    }
+}
+
+static void copy_matrix(const char *source, char *target, Matrix m) {
+    if (m.source_column == m.size) {
+        for (Py_ssize_t row = 0; row < m.rows; row++)
+            memcpy(target + row * m.target_row, source + row * m.source_row, m.columns * m.size);
+    } else if (m.size == 2) { /* With a constant size, each memcpy becomes one move. */
+        copy_elements(source, target, m, 2);
+    } else if (m.size == 4) {
+        copy_elements(source, target, m, 4);
+    } else {
+        copy_elements(source, target, m, m.size);
+    }
+}
+
+/* Whether the last element ends within `length` bytes. It divides, so that nothing can overflow. */
+static int ends_within(Py_ssize_t length, Matrix m, Py_ssize_t row_step, Py_ssize_t column_step) {
+    if (m.rows < 1 || m.columns < 1 || m.size < 1 || row_step < 0 || column_step < 0 || length < m.size) return 0;
+    length -= m.size;
+    if (row_step && m.rows - 1 > length / row_step) return 0;
+    length -= (m.rows - 1) * row_step;
+    return !column_step || m.columns - 1 <= length / column_step;
+}
+
+static PyObject *copy(PyObject *module, PyObject *arguments) {
+    Py_buffer source, target;
+    Matrix m;
+    if (!PyArg_ParseTuple(arguments, "y*(nn)w*n(nn)n", &source, &m.source_row, &m.source_column, &target,
+                          &m.target_row, &m.rows, &m.columns, &m.size))
+        return NULL;
+    int fits = ends_within(source.len, m, m.source_row, m.source_column) &&
+               ends_within(target.len, m, m.target_row, m.size);
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+        copy_matrix(source.buf, target.buf, m);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the matrix does not fit its buffers");
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {{"cast", cast, METH_VARARGS, NULL}, {"copy", copy, METH_VARARGS, NULL}, {NULL}};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+#ifdef HAS_X86_PATH
+    unsigned a, b, c = 0, d;
+    may_use_avx2 = __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+#endif
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", may_use_avx2 ? "AVX2" : "portable C") < 0)
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,14 @@
+INSTRUCTIONS: str
+
+def cast(
+    source: memoryview, source_kind: int, target: memoryview, target_kind: int, portably: bool = ..., /
+) -> bool: ...
+def copy(
+    source: memoryview,
+    source_steps: tuple[int, int],
+    target: memoryview,
+    row_step: int,
+    shape: tuple[int, int],
+    size: int,
+    /,
+) -> None: ...

@@ -1,0 +1,63 @@
+"""Casts and strided copies: by the C extension where it was built, and otherwise by numpy, with the same bytes."""
+
+import os
+from types import ModuleType
+
+from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
+from fsdpconv.tensors.lazy import Shape
+
+_KINDS = {F32: 0, F16: 1, BF16: 2}
+
+
+def _extension() -> ModuleType | None:
+    if os.environ.get("FSDPCONV_KERNELS") == "numpy":
+        return None
+    try:
+        from fsdpconv.tensors import _kernels
+    except ImportError:
+        return None
+    return _kernels
+
+
+native = _extension()
+
+
+def in_use() -> str:
+    return f"native kernels, {native.INSTRUCTIONS}" if native else "numpy kernels"
+
+
+def cast(source: memoryview, stored: DType, target: memoryview, dtype: DType) -> bool:
+    """Rounds as torch does. Gives whether a finite value became infinite."""
+    if native and stored in _KINDS and dtype in _KINDS:
+        return bool(native.cast(source, _KINDS[stored], target, _KINDS[dtype]))
+    from fsdpconv.tensors import numeric
+
+    return numeric.cast(source, stored, target, dtype)
+
+
+def copy(
+    source: memoryview, strides: Shape, target: memoryview, target_strides: Shape, shape: Shape, size: int
+) -> None:
+    """Copies a box of elements of `size` bytes. Each buffer starts at the box's corner, and strides count elements."""
+    axes = _merged(shape, strides, target_strides)
+    if len(axes) < 2:
+        axes = [(1, 0, 0), *(axes or [(1, 1, 1)])]
+    lengths, steps, target_steps = zip(*((n, a * size, b * size) for n, a, b in axes), strict=True)
+    if native and len(axes) == 2 and target_steps[1] == size:
+        native.copy(source, steps, target, target_steps[0], lengths, size)
+        return
+    import numpy as np
+
+    kind = f"u{size}" if size <= 8 else f"V{size}"
+    np.ndarray(lengths, kind, target, strides=target_steps)[...] = np.ndarray(lengths, kind, source, strides=steps)
+
+
+def _merged(shape: Shape, strides: Shape, target_strides: Shape) -> list[tuple[int, int, int]]:
+    """Each axis with its two strides. Those of length 1 are left out, and neighbours that can be one are."""
+    axes: list[tuple[int, int, int]] = []
+    for length, stride, target_stride in zip(shape, strides, target_strides, strict=True):
+        if axes and axes[-1][1:] == (length * stride, length * target_stride):
+            axes[-1] = (axes[-1][0] * length, stride, target_stride)
+        elif length > 1:
+            axes.append((length, stride, target_stride))
+    return axes
