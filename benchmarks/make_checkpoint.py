@@ -1,7 +1,7 @@
 """Write a Llama-shaped checkpoint of benchmark size with torch's own writers.
 
-    python make_checkpoint.py OUT [--format dcp|ranks|bin|flat] [--layers 22] [--ranks 4] [--dtype bfloat16]
-                                  [--optimizer] [--columns] [--experts N] [--distinct N] [--check FOLDER]
+    python make_checkpoint.py OUT [--format dcp|ranks|bin|flat|zero|megatron] [--layers 22] [--ranks 4]
+        [--dtype bfloat16] [--optimizer] [--columns] [--experts N] [--distinct N] [--check FOLDER [--cast DTYPE]]
 
 The defaults give the 1.1B-parameter shape (2.2 GB in bfloat16). `--columns` cuts the row-parallel matrices along
 dimension 1, as tensor parallelism does. `--experts N` makes a narrow mixture-of-experts model, for very many small
@@ -17,6 +17,7 @@ import zlib
 from functools import cache
 from pathlib import Path
 
+import other_trainers
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -29,6 +30,9 @@ from torch.distributed.tensor import DTensor, Shard
 
 
 def shapes(args):
+    if args.format == "megatron":
+        yield from other_trainers.moe_shapes(args.layers).items()
+        return
     hidden, inner, kv, vocab = (128, 64, 64, 4096) if args.experts else (2048, 5632, 256, 32000)
     yield "model.embed_tokens.weight", [vocab, hidden]
     for index in range(args.layers):
@@ -125,11 +129,11 @@ def save_bin(args):
 
 
 def check(args):
-    wanted = dict(shapes(args))
+    wanted, dtype = dict(shapes(args)), getattr(torch, args.cast or args.dtype)
     for path in sorted(args.check.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 - not a dict
-                if not torch.equal(file.get_tensor(name), whole(name, wanted.pop(name), args).bfloat16()):
+                if not torch.equal(file.get_tensor(name), whole(name, wanted.pop(name), args).to(dtype)):
                     raise SystemExit(f"{name} is wrong")
     if wanted:
         raise SystemExit(f"{len(wanted)} tensors are missing")
@@ -138,7 +142,7 @@ def check(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--format", default="dcp", choices=["dcp", "ranks", "bin", "flat"])
+    parser.add_argument("--format", default="dcp", choices=["dcp", "ranks", "bin", "flat", "zero", "megatron"])
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--ranks", type=int, default=4, choices=[1, 2, 4, 8, 16])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
@@ -147,13 +151,20 @@ def main():
     parser.add_argument("--experts", type=int, default=0)
     parser.add_argument("--distinct", type=int, default=0)
     parser.add_argument("--check", type=Path)
+    parser.add_argument("--cast")
     args = parser.parse_args()
     if args.check:
         check(args)
         return
     args.out.mkdir(parents=True)
-    if args.format == "bin":
-        save_bin(args)
+    listed = dict(shapes(args))
+    alone = {
+        "bin": lambda: save_bin(args),
+        "zero": lambda: other_trainers.save_zero(args.out, listed, lambda n: whole(n, listed[n], args), args.ranks),
+        "megatron": lambda: other_trainers.save_megatron(args.out, lambda n: whole(n, listed[n], args), args.layers),
+    }
+    if args.format in alone:
+        alone[args.format]()
         return
     with tempfile.TemporaryDirectory() as scratch:
         mp.start_processes(save_rank, (args, f"{scratch}/rendezvous"), args.ranks, start_method="fork")

@@ -2,7 +2,8 @@
 
     python benchmarks/run.py WORK_DIR [CASE ...] [--rounds 7] [--peer-rounds 3] [--chart docs/performance.svg]
 
-Inputs are made in WORK_DIR on first use: 23 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
+Inputs are made in WORK_DIR on first use: 27 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
+DeepSpeed's own script is timed if DeepSpeed is installed.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from chart import draw
 MAKE = [sys.executable, str(Path(__file__).with_name("make_checkpoint.py"))]
 BIN = Path(sys.executable).parent
 OURS = str(BIN / "fsdpconv")
+PEERS = ("accelerate", "dcp_to_torch", "zero_to_fp32")
 
 # A virtual machine hands free pages back to its host, and whoever uses them next pays several times over for it.
 TOUCH_MEMORY = """import mmap
@@ -39,11 +41,18 @@ class Case:
     arguments: list[str] = field(default_factory=list)
     peers: bool = False
     cold: bool = False
+    cast: str | None = None
+    source: str | None = None
+    """The case whose input this one shares."""
 
 
 CASES = {
     "dcp": Case("2.2 GB bf16 DCP", peers=True),
-    "cast": Case("4.4 GB fp32 columns, cast", "--dtype float32 --columns", ["--dtype", "bf16"], peers=True),
+    "cast": Case("4.4 GB fp32 columns, to bf16", "--dtype float32 --columns", peers=True, cast="bfloat16"),
+    "cast-fp16": Case("4.4 GB fp32 columns, to fp16", "--dtype float32 --columns", cast="float16", source="cast"),
+    "dcp-fp16": Case("2.2 GB bf16, to fp16", cast="float16", source="dcp"),
+    "zero": Case("2 GB DeepSpeed ZeRO 3", "--format zero --dtype float32 --layers 8"),
+    "megatron": Case("2 GB Megatron MoE", "--format megatron --layers 5 --ranks 1"),
     "chunks": Case("100,000 chunks", "--experts 128 --layers 32 --ranks 8", peers=True),
     "optimizer": Case("2.2 GB beside 4.4 GB of optimizer", "--optimizer"),
     "ranks": Case("2.2 GB DTensor rank files", "--format ranks"),
@@ -68,7 +77,7 @@ def measure(command):
 def set_cache(folders, cold):
     os.sync()
     buffer = bytearray(1 << 20)
-    for path in (path for folder in folders for path in folder.iterdir()):
+    for path in (path for folder in folders for path in folder.rglob("*") if path.is_file()):
         with open(path, "rb", buffering=0) as file:
             if cold:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -93,8 +102,8 @@ def race(commands, rounds, inputs, out, cold=False):
                 samples[name].append(measure([str(word) for word in command]))
     return {
         name: {
-            "seconds": statistics.median(s for s, _ in runs),
-            "fastest": min(s for s, _ in runs),
+            "seconds": min(s for s, _ in runs),
+            "median": statistics.median(s for s, _ in runs),
             "slowest": max(s for s, _ in runs),
             "megabytes": max(m for _, m in runs),
         }
@@ -103,7 +112,7 @@ def race(commands, rounds, inputs, out, cold=False):
 
 
 def source_of(name, work):
-    source = work / name
+    source = work / (CASES[name].source or name)
     if not source.exists():
         remove(draft := work / "draft")
         subprocess.run([*MAKE, draft, *CASES[name].make.split()], check=True)
@@ -115,6 +124,10 @@ def run_case(name, options):
     case, source, out = CASES[name], source_of(name, options.work), options.work / "out"
     ours = [OURS, "to-safetensors", source, out, *(word.format(source=source) for word in case.arguments)]
     commands, inputs = {}, [source]
+    ours += ["--dtype", case.cast] if case.cast else []
+    if name == "zero" and options.peer_rounds and (deepspeed := find_spec("deepspeed")):
+        script = Path(deepspeed.origin).parent / "utils/zero_to_fp32.py"
+        commands["zero_to_fp32"] = [sys.executable, "-P", script, source, out, "--safe_serialization"]
     if case.peers and options.peer_rounds:
         commands["accelerate"] = [BIN / "accelerate", "merge-weights", source, out]
         commands["dcp_to_torch"] = [
@@ -131,10 +144,10 @@ def run_case(name, options):
     else:
         commands["cp"] = ["cp", "-r", source, out]
     commands["fsdpconv"] = ours
-    slow = set(commands) if case.cold else {"accelerate", "dcp_to_torch"}
+    slow = set(commands) if case.cold else PEERS
     rounds = {who: max(1, options.peer_rounds) if who in slow else options.rounds for who in commands}
     results = race(commands, rounds, inputs, out, case.cold)
-    subprocess.run([*MAKE, source, *case.make.split(), "--check", out], check=True)
+    subprocess.run([*MAKE, source, *case.make.split(), "--check", out, "--cast", case.cast or ""], check=True)
     remove(out)
     return results
 
@@ -162,11 +175,11 @@ def show(title, results):
     print(f"\n{title}")
     for name, result in results.items():
         against = "import torch" if name in ("inspect", "--help") else "cp" if "cp" in results else "without optimizer"
-        if name in ("accelerate", "dcp_to_torch"):
+        if name in PEERS:
             against = "fsdpconv"
         ratio = f"{result['seconds'] / results[against]['seconds']:6.2f} x {against}" if name != against else ""
-        spread = f"({result['fastest']:.2f} to {result['slowest']:.2f})"
-        print(f"  {name:18}{result['seconds']:7.2f} s {spread:18}{result['megabytes']:6.0f} MB {ratio}", flush=True)
+        spread = f"(median {result['median']:.2f}, at most {result['slowest']:.2f})"
+        print(f"  {name:18}{result['seconds']:7.2f} s {spread:30}{result['megabytes']:6.0f} MB {ratio}", flush=True)
 
 
 def main():

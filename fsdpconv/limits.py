@@ -13,6 +13,11 @@ CUT_DIMENSIONS = 8
 COMPRESSION = 1 << 16  # Twice what zstd achieves on zeros.
 PICKLE_COMPRESSION = 24
 CLASSES = 10_000
+ARGUMENTS = 256
+SETS = 500_000  # And one more for every 64 bytes.
+KEY_ITEMS = 10_000
+NAME_LENGTH = 4096
+STACKED = 1 << 14
 EXPANDED_BYTES = 256 << 20
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
@@ -56,7 +57,7 @@ def convert(
             if not resume and own.of == 1:
                 destination.refuse_occupied()
             existing = destination.entries()
-        job = open_job(src, options, open_files, notes, open_files.place(out))
+        job = replace(open_job(src, options, open_files, notes, open_files.place(out)), will_copy=not dry_run)
         weights = steps.run(job)
         plan = plan_folder(weights, job, largest_shard, open_files.place(out), existing)
         if own.of > len(plan.streamed):

@@ -30,7 +30,7 @@ from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.assembled import Assembled
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.copies import Copies, copies_of
-from fsdpconv.tensors.lazy import WHOLE, Tensors, Unreadable, reachable, spot_check
+from fsdpconv.tensors.lazy import WHOLE, Deferred, Tensors, Unreadable, reachable, spot_check
 from fsdpconv.tensors.stored import storage_key
 from fsdpconv.writers.sinks.local import disk
 
@@ -136,6 +136,7 @@ def _find_damage(checkpoint: Checkpoint, report: Inspection) -> None:
     report.problems = list(faults)[:_MOST_PROBLEMS]
     if not report.problems:
         for tensor in checkpoint.tensors.values():
+            tensor = tensor.build() if isinstance(tensor, Deferred) else tensor
             if isinstance(tensor, Unreadable) and isinstance(tensor.error, DamagedError):
                 with _recorded(report):
                     tensor.spot_check()

@@ -26,7 +26,7 @@ class UnrelatedCopiesError(AmbiguousError):
 def _named_nodes(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
     """Each tensor that the named ones read, once, with the first name that reads it."""
     seen: set[LazyTensor] = set()
-    return ((name, node) for name, tensor in tensors.items() for node in reachable([tensor], seen))
+    return ((name, node) for name, tensor in tensors.items() for node in reachable([tensor], seen, crumbs=False))
 
 
 def check_crcs(tensors: Tensors, ledger: Ledger, pool: ThreadPool) -> list[Finding]:

@@ -37,14 +37,23 @@ def run(arguments: list[str]) -> int:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except (Error, MemoryError) as error:
+    except Exception as error:
+        if not isinstance(error, Error) and not _is_want_of_memory(error):
+            raise
         message = str(error) if isinstance(error, Error) else "Out of memory. Nothing was changed; try fewer --threads."
         say(message, label="error", stream=sys.stderr)
         if "--json" in arguments:
-            say_json({"error": {"type": type(error).__name__, "message": message}})
+            kind = type(error) if isinstance(error, Error) else MemoryError
+            say_json({"error": {"type": kind.__name__, "message": message}})
         return _WRONG_USAGE if isinstance(error, UsageError) else 1
     finally:
         LOG.removeHandler(printer)
+
+
+def _is_want_of_memory(error: Exception) -> bool:
+    """Under a limit, it also shows in loading a library or starting a thread."""
+    signs = ("failed to map segment", "can't start new thread", "Cannot allocate memory")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def main() -> None:

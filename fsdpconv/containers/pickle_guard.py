@@ -1,15 +1,19 @@
-"""Looks over a pickle's opcodes before Python's unpickler runs them.
+"""Looks over a pickle's opcodes, and rewrites those that Python's unpickler cannot be trusted with.
 
-That unpickler trusts lengths and memo indices, so a few bytes can make it allocate gigabytes. It also hashes
-tuples recursively, so a deep one overflows the C stack and a much-shared one never finishes.
+That unpickler believes lengths and memo indices, so a few bytes can make it allocate gigabytes. It also hashes whatever
+it is given as a key, and a deep tuple overflows the C stack. So each opcode that hashes is replaced by some that hand
+the container and its new items to `persistent_load`, which looks at them first.
 """
 
+import pickle
 import re
+from collections.abc import Iterator
 from functools import cache
 
-_SIMULATED_OPCODES = 40_000
-_MOST_HASHING = 1 << 27
 _SMALL_MEMO = 1 << 20
+# Compiling the regular expression takes as long as looking at this many opcodes one by one.
+_FEW_OPCODES = 10_000
+_opcodes_seen = 0
 
 # Opcode -> bytes of fixed argument.
 _FIXED = (
@@ -23,19 +27,19 @@ _FIXED = (
 _COUNTED = dict.fromkeys(b"UC\x8a\x8c", 1) | dict.fromkeys(b"TXB\x8b", 4) | dict.fromkeys(b"\x8d\x8e\x96", 8)
 # Opcode -> lines of text argument.
 _LINES = dict.fromkeys(b"FILPSVgp", 1) | dict.fromkeys(b"ci", 2)
+_STOP, _FRAME, _EMPTY_SET, _LONG_PUT, _PUT = b".\x95\x8frp"
 
-# Opcode -> values popped, and whether it then pushes one. Any other opcode just pushes.
-_EFFECTS = {
-    **dict.fromkeys(b"0ab", (1, False)),
-    **dict.fromkeys(b"\x80\x95", (0, False)),
-    **dict.fromkeys(b"R\x81\x93", (2, True)),
-    ord("Q"): (1, True),
-    0x92: (3, True),
+# Each leaves `(container, items)` for persistent_load. NEWTRUE stands for a new dict, and NEWFALSE for a new set.
+_HAND_OVER = pickle.TUPLE2 + pickle.BINPERSID
+_REPLACEMENTS = {
+    pickle.SETITEM[0]: pickle.TUPLE2 + _HAND_OVER,
+    pickle.SETITEMS[0]: pickle.TUPLE + _HAND_OVER,
+    pickle.ADDITEMS[0]: pickle.TUPLE + _HAND_OVER,
+    pickle.DICT[0]: pickle.TUPLE + pickle.NEWTRUE + _HAND_OVER,
+    pickle.FROZENSET[0]: pickle.TUPLE + pickle.NEWFALSE + _HAND_OVER,
+    _EMPTY_SET: pickle.EMPTY_TUPLE + pickle.NEWFALSE + _HAND_OVER,
+    _FRAME: b"",
 }
-_MARK, _STOP, _DUP, _SETITEM, _FRAME, _MEMOIZE = b"(.2s\x95\x94"
-_GETS, _PUTS, _SHORT_TUPLES = frozenset(b"hjg"), frozenset(b"qrp"), frozenset(b"\x85\x86\x87")
-_TO_MARK, _HASHING = frozenset(b"t1eu\x90\x91dloi"), frozenset(b"u\x90\x91d")
-_CHECKED = _GETS | _PUTS | {_FRAME}
 
 
 class Incomplete(ValueError):
@@ -44,104 +48,67 @@ class Incomplete(ValueError):
 
 @cache
 def _harmless_run() -> re.Pattern[bytes]:
-    """Matches opcodes that can allocate little, many times faster than a Python loop."""
+    """Matches opcodes that hash nothing and can allocate little, many times faster than a Python loop."""
 
     def having(width: int) -> bytes:
-        return b"[%s]" % re.escape(bytes(op for op, n in _FIXED.items() if n == width and op not in b".r"))
+        opcodes = (op for op, n in _FIXED.items() if n == width and op not in (_STOP, _LONG_PUT, *_REPLACEMENTS))
+        return b"[%s]" % re.escape(bytes(opcodes))
 
     def counted(gap: bytes) -> bytes:
         return b"(?:%s)" % b"|".join(b"\\x%02x%s.{%d}" % (n, gap, n) for n in range(128))
 
-    branches = [having(width) + b"." * width for width in (1, 2, 4, 8)]
-    branches += [b"\x8c" + counted(b""), b"r..[\\x00-\\x0f]\\x00", b"X" + counted(b"\\x00{3}")]
+    branches = [having(1) + b".", b"r..[\\x00-\\x0f]\\x00", *(having(width) + b"." * width for width in (2, 4, 8))]
+    branches += [b"\x8c" + counted(b""), b"X" + counted(b"\\x00{3}")]
     return re.compile(b"(?:%s*+(?:%s))*+%s*+" % (having(0), b"|".join(branches), having(0)), re.DOTALL)
 
 
-def _argument(data: bytes, opcode: int, start: int) -> tuple[int, int]:
-    """Where an opcode's argument ends, and its value if that is a memo index."""
+def _end_of_argument(data: bytes, opcode: int, start: int) -> int:
     if opcode in _COUNTED:
         stop = start + _COUNTED[opcode]
-        return stop + int.from_bytes(data[start:stop], "little"), 0
+        return stop + int.from_bytes(data[start:stop], "little")
     if opcode in _FIXED:
         stop = start + _FIXED[opcode]
-        value = int.from_bytes(data[start:stop], "little")
+        index = int.from_bytes(data[start:stop], "little") if opcode == _LONG_PUT else 0
     elif opcode in _LINES:
         stop = start
         for _ in range(_LINES[opcode]):
             stop = data.find(b"\n", stop) + 1 or len(data)
-        value = int(data[start:stop][:30]) if opcode in _CHECKED else 0
+        index = int(data[start:stop][:30]) if opcode == _PUT else 0
     else:
         raise ValueError(f"byte {opcode:#04x} at {start - 1:,} is no pickle opcode that torch writes")
-    if opcode in _PUTS and value > max(stop, _SMALL_MEMO):
+    if index > max(stop, _SMALL_MEMO):
         raise ValueError("a pickle claims more objects than it has bytes")
-    return (len(data) if opcode == _FRAME and stop + value > len(data) else stop), value
+    return stop
 
 
-class _Weights:
-    """The unpickler's stack and memo, with a weight in the place of each object.
-
-    Only a tuple has weight: its length plus twice its items' weights. That bounds its depth and the cost of hashing it.
-    """
-
-    def __init__(self) -> None:
-        self._stack: list[int] = []
-        self._marks: list[int] = []
-        self._memo: dict[int, int] = {}
-        self._hashed = 0
-
-    def run(self, opcode: int, index: int) -> None:
-        stack = self._stack
-        if opcode == _MEMOIZE:
-            self._memo[len(self._memo)] = stack[-1]
-        elif opcode in _GETS:
-            stack.append(self._memo[index])
-        elif opcode in _EFFECTS:
-            popped, pushes = _EFFECTS[opcode]
-            stack[len(stack) - popped :] = (0,) if pushes else ()
-        elif opcode in _PUTS:
-            self._memo[index] = stack[-1]
-        elif opcode == _MARK:
-            self._marks.append(len(stack))
-        elif opcode in _SHORT_TUPLES or opcode in _TO_MARK or opcode == _SETITEM:
-            self._collect(opcode)
-        else:
-            stack.append(stack[-1] if opcode == _DUP else 0)
-
-    def _collect(self, opcode: int) -> None:
-        first = self._marks.pop() if opcode in _TO_MARK else -2 if opcode == _SETITEM else 0x84 - opcode
-        items = self._stack[first:]
-        weight = len(items) + 2 * sum(items)
-        is_tuple = opcode in _SHORT_TUPLES or opcode in b"t\x91"
-        self._stack[first:] = (weight,) if is_tuple else (0,) if opcode in b"dloi" else ()
-        if opcode in _HASHING or opcode == _SETITEM:
-            self._hashed += weight
-        if weight + self._hashed > _MOST_HASHING:
-            raise ValueError("its tuples are nested past the limit")
-
-
-def _simulate(data: bytes, position: int) -> int:
-    """Run the first opcodes on weights, and return where that stopped."""
-    weights, index = _Weights(), 0
-    for _ in range(_SIMULATED_OPCODES):
-        if position >= len(data) or (opcode := data[position]) == _STOP:
-            break
-        width = _FIXED.get(opcode, -1)
-        if width == 0 or (width > 0 and opcode not in _CHECKED):
-            position += 1 + width
-        else:
-            position, index = _argument(data, opcode, position + 1)
-        if position < len(data):
-            weights.run(opcode, index)
-    return position
-
-
-def vet(data: bytes, position: int = 0) -> int:
-    """The end of the pickle that starts at `position`. Raises ValueError or LookupError if it is unsafe to load."""
-    position = _simulate(data, position)
+def _stops(data: bytes, position: int) -> Iterator[tuple[int, int, int]]:
+    """Each opcode that is to be replaced, and at last STOP, with where it starts and ends."""
+    global _opcodes_seen
     while position < len(data):
-        if data[position] == _STOP:
-            return position + 1
-        position, _ = _argument(data, data[position], position + 1)
-        if run := _harmless_run().match(data, position):
+        opcode, start = data[position], position
+        position = start + 1 if _FIXED.get(opcode) == 0 else _end_of_argument(data, opcode, start + 1)
+        if opcode in _REPLACEMENTS or opcode == _STOP:
+            yield opcode, start, position
+            if opcode == _STOP:
+                return
+        if _opcodes_seen < _FEW_OPCODES:
+            _opcodes_seen += 1
+        elif position < len(data) and (run := _harmless_run().match(data, position)):
             position = run.end()
     raise Incomplete("it ends in the middle of a pickle")
+
+
+def end_of(data: bytes, position: int = 0) -> int:
+    """Of the pickle that starts at `position`. Raises ValueError if it is none."""
+    return max(stop for _, _, stop in _stops(data, position))
+
+
+def disarmed(data: bytes) -> bytearray:
+    """The same pickle with those opcodes replaced, and as one frame, which is the quickest to read."""
+    result, done = bytearray(pickle.FRAME + bytes(8)), 0
+    for opcode, start, stop in _stops(data, 0):
+        result += data[done:start]
+        result += _REPLACEMENTS.get(opcode, pickle.STOP)
+        done = stop
+    result[1:9] = (len(result) - 9).to_bytes(8, "little")
+    return result

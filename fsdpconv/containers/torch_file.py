@@ -12,7 +12,7 @@ from typing import Any
 
 from fsdpconv import limits
 from fsdpconv.containers import unpickler
-from fsdpconv.containers.pickle_guard import Incomplete, vet
+from fsdpconv.containers.pickle_guard import Incomplete, end_of
 from fsdpconv.errors import DamagedError, UnsupportedError, corrupt, parsing, truncated
 from fsdpconv.storage.base import File, Window
 from fsdpconv.storage.compressed import Decompressed, deflate
@@ -150,7 +150,7 @@ def _leading_pickles(file: File, count: int) -> list[bytes]:
         data, ends = file.read(0, length), [0]
         try:
             for _ in range(count):
-                ends.append(vet(data, ends[-1]))
+                ends.append(end_of(data, ends[-1]))
             return [data[start:stop] for start, stop in pairwise(ends)]
         except Incomplete as error:
             if length >= file.size:
@@ -184,11 +184,14 @@ def _open_legacy(file: File) -> TorchFile:
         raise _big_endian(file)
     identifiers: list[Any] = []
     root = unpickler.load(pickles[3], file, identifiers)
-    storages = {key: (count, BY_STORAGE[unpickler.kind_of(kind)].size) for _, kind, key, _, count, *_ in identifiers}
+    storages = {
+        str.__str__(key): (count, BY_STORAGE[unpickler.kind_of(kind)].size)
+        for _, kind, key, _, count, *_ in identifiers
+    }
     blobs: dict[str, Blob] = {}
     position = sum(map(len, pickles))
     for key in unpickler.load(pickles[4], file):
-        count, size = storages[key]
+        count, size = storages[str.__str__(key)]
         if type(count) is not int or count < 0:
             raise corrupt(file, "a storage has no valid length")
         blobs[key] = _LegacyStorage(file, position + 8, count, size)

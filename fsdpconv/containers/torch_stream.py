@@ -16,7 +16,7 @@ from fsdpconv.tensors.stored import Blob
 
 # Flags, method, and the lengths of the name and of the padding.
 _LOCAL_HEADER = struct.Struct("<4s2xHH16xHH")
-_DESCRIPTOR = b"PK\x07\x08"
+DESCRIPTOR = b"PK\x07\x08"
 _END_OF_ENTRY = re.compile(rb"PK\x07\x08(.{4})(?:.{8}|.{16})(?=PK\x03\x04)", re.DOTALL)
 
 
@@ -44,7 +44,7 @@ class TrailedBlob(Blob):
 
 def crc_in(trailer: bytes | bytearray, name: str, file: File) -> int | None:
     """torch writes 0 when CRCs are switched off."""
-    if not trailer.startswith(_DESCRIPTOR):
+    if not trailer.startswith(DESCRIPTOR):
         raise corrupt(file, f"the data of {name} does not end where it should")
     return int.from_bytes(trailer[4:8], "little") or None
 

@@ -7,11 +7,17 @@ import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import chain
 from typing import Any, ClassVar
 
 from fsdpconv import limits
-from fsdpconv.containers.pickle_guard import vet
-from fsdpconv.errors import Error, corrupt, parsing
+from fsdpconv.containers.hashing import Hasher
+from fsdpconv.containers.pickle_guard import disarmed
+from fsdpconv.errors import Error, corrupt
+
+_FEW_ITEMS = 16
+_SHORT_KEYS = 256
 
 
 class Record:
@@ -25,7 +31,9 @@ class Record:
     contents: dict[Any, Any] | None
     """The items, if the class was a dict or a list."""
 
-    def __new__(cls, /, *args: Any, **_: Any) -> Record:
+    def __new__(cls, /, *args: Any, **named: Any) -> Record:
+        if len(args) + len(named) > limits.ARGUMENTS:
+            raise ValueError("a pickle passes more arguments than any class takes")
         record = object.__new__(cls)
         record.args, record.state, record.contents = args, None, None
         return record
@@ -33,17 +41,16 @@ class Record:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def update(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         if self.contents is None:
             self.contents = {}
-        self.contents[key] = value
+        self.contents.update(pairs)
 
     def append(self, value: Any) -> None:
-        self[len(self.contents or ())] = value
-
-    add = append
+        self.update([(len(self.contents or ()), value)])
 
     def __call__(self, *args: Any) -> Record:
+        Record(*args)  # Only for its limit.
         return self
 
     @property
@@ -71,8 +78,8 @@ class StateDict(dict[Any, Any]):
 
     __slots__ = ("state",)
 
-    def __init__(self, pairs: Iterable[Any] = ()) -> None:
-        super().__init__(pairs)
+    def __init__(self) -> None:
+        super().__init__()
         self.state: Any = None
 
     def __setstate__(self, state: Any) -> None:
@@ -85,53 +92,129 @@ def _size(numbers: Any) -> tuple[int, ...]:
     return tuple(numbers)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, where: object, storages: list[Any]) -> None:
-        super().__init__(io.BytesIO(data), encoding="latin1")
-        self._where, self._storages = where, storages
-        self._room = len(data)
-        self._classes: dict[tuple[str, str], type[Record]] = {}
+class _Function:
+    """What a pickle may call. On a plain function, BUILD could set attributes."""
 
-    def _copying(self, build: Callable[[Any], Any]) -> Callable[..., Any]:
-        """A constructor that cannot be made to copy one large list over and over."""
+    __slots__ = ("_function",)
 
-        def construct(items: Any = (), *_: Any) -> Any:
-            self._room -= len(items)
-            if self._room < 0:
-                raise ValueError("a pickle copies more items than it has bytes")
-            return build(items)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
 
-        return construct
+    def __call__(self, first: Any = (), second: Any = None, /) -> Any:
+        return self._function(first, second)
+
+    def __setstate__(self, state: Any) -> None:
+        raise ValueError("a pickle changes a function")
+
+
+# Making a class takes as long as reading a small pickle, and each rank's file names the same ones.
+@lru_cache(maxsize=limits.CLASSES)
+def record_class(module: str, name: str) -> type[Record]:
+    if len(module) + len(name) > limits.NAME_LENGTH:
+        raise ValueError("a class has a name past the limit")
+    return type("Record", (Record,), {"__slots__": (), "module": module, "kind": name.rpartition(".")[2]})
+
+
+SIZE = _Function(lambda numbers, _: _size(numbers))
+
+
+class _Builder:
+    """What one pickle's names stand for. It is kept apart from the unpickler, whose memo a cycle would keep alive."""
+
+    def __init__(self, size: int, where: object, storages: list[Any]) -> None:
+        self._where, self._storages, self._hasher = where, storages, Hasher(size)
+        self._room = size
+        self._sets = limits.SETS + size // 64
+        self._classes: set[type[Record]] = set()
+
+    def _copied(self, items: Any) -> Any:
+        """One large list must not be copied over and over."""
+        self._room -= len(items)
+        if self._room < 0:
+            raise ValueError("a pickle copies more items than it has bytes")
+        return items
+
+    def _state_dict(self, pairs: Any, _: Any) -> StateDict:
+        pairs, result = pairs.items() if isinstance(pairs, dict) else pairs, StateDict()
+        self._hasher.update(result, list(chain.from_iterable((key, value) for key, value in self._copied(pairs))))
+        return result
+
+    def _set(self, items: Any, _: Any = None) -> set[Any]:
+        self._sets -= 1  # One takes 200 bytes, and can be asked for with one.
+        if self._sets < 0:
+            raise ValueError("a pickle has far too many sets for its size")
+        result: set[Any] = set()
+        self._hasher.update(result, list(self._copied(items)))
+        return result
 
     def find_class(self, module: str, name: str) -> Any:
-        # Functions are made anew for each pickle, since BUILD can set attributes on them.
-        match module.replace("__builtin__", "builtins"), name:
+        function: Callable[[Any, Any], Any]
+        match module.replace("__builtin__", "builtins") if len(module) < limits.NAME_LENGTH else module, name:
             case "torch", "Size":
-                return lambda numbers: _size(numbers)
+                return SIZE
             case "collections", "OrderedDict" | "Counter":
-                return self._copying(StateDict)
+                function = self._state_dict
             case "collections", "defaultdict":
-                return lambda *_: StateDict()
+                function = _empty
             case "builtins", "set" | "frozenset":
-                return self._copying(set)
+                function = self._set
             case "_codecs", "encode":
-                return self._copying(lambda text: str.encode(text, "latin1"))
+                function = self._encode
             case "builtins", "getattr":
-                return lambda owner, attribute: self._named(kind_of(owner), str.__str__(attribute))
-        return self._named(module, name)
+                function = self._attribute
+            case _:
+                return self._class(module, name)
+        return _Function(function)
 
-    def _named(self, module: str, name: str) -> type[Record]:
-        if (module, name) not in self._classes:
-            limits.enforce(len(self._classes), limits.CLASSES, "classes in a pickle", self._where)
-            members = {"__slots__": (), "module": module, "kind": name.rpartition(".")[2]}
-            self._classes[module, name] = type("Record", (Record,), members)
-        return self._classes[module, name]
+    def _encode(self, text: Any, _: Any) -> bytes:
+        return str.encode(self._copied(text), "latin1")
+
+    def _attribute(self, owner: Any, name: Any) -> Any:
+        return self._class(kind_of(owner), str.__str__(name))
+
+    def _class(self, module: str, name: str) -> Any:
+        self._classes.add(kind := record_class(module, name))
+        limits.enforce(len(self._classes), limits.CLASSES, "classes in a pickle", self._where)
+        return kind
 
     def persistent_load(self, identifier: Any) -> Any:
-        if identifier[0] == "module":  # Old files store a module's source code beside its class.
-            return identifier[1] if isinstance(identifier[1], type) else None
+        """A storage of torch's, or else the items that pickle_guard.py has sent this way."""
+        first, second = identifier[:2]
+        if isinstance(first, dict | set | Record):
+            self._hasher.update(first, self._copied(second))
+            return first
+        if second is True:
+            return self.persistent_load(({}, first))
+        if second is False:
+            return self._set(first)
+        if first == "module":  # Old files store a module's source code beside its class.
+            return second if isinstance(second, type) else None
         self._storages.append(identifier)
-        return self._named("fsdpconv", "persistent_id")(*identifier[:6])
+        return self._class("fsdpconv", "persistent_id")(*identifier[:6])
+
+
+def _empty(*_: Any) -> StateDict:
+    return StateDict()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, builder: _Builder) -> None:
+        self._builder = builder
+        super().__init__(io.BytesIO(disarmed(data)), encoding="latin1")
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._builder.find_class(module, name)
+
+    def persistent_load(self, identifier: Any) -> Any:
+        """Most calls are for an object's few fields, which need no accounting."""
+        try:
+            container, items = identifier
+            if type(container) is dict and len(items) <= _FEW_ITEMS and len("".join(keys := items[::2])) < _SHORT_KEYS:
+                container.update(zip(keys, items[1::2]))  # noqa: B905 - strict would double the time
+                return container
+        except (TypeError, ValueError):
+            pass
+        return self._builder.persistent_load(identifier)
 
 
 @contextmanager
@@ -148,12 +231,10 @@ def collector_paused() -> Iterator[None]:
 
 def load(data: bytes, where: object, storages: list[Any] | None = None) -> Any:
     """The pickle's plain data, with a Record for every other object. Its persistent ids are added to `storages`."""
-    with parsing(where):
-        vet(data)
     try:
         with collector_paused():
-            return _Unpickler(data, where, [] if storages is None else storages).load()
-    except Error:
+            return _Unpickler(data, _Builder(len(data), where, [] if storages is None else storages)).load()
+    except (Error, MemoryError):
         raise
     except Exception as error:  # The unpickler raises nearly every class on bad input.
         raise corrupt(where, f"{type(error).__name__}: {str(error)[:200]}") from error

@@ -61,7 +61,7 @@ class Knowledge:
 
     def _by_transformers(self, search: Search) -> Fit | None:
         fit = next(map(search.best, self._table()), None)
-        if fit and search.is_good(fit):
+        if fit and (search.is_good(fit) or _is_a_fragment(fit, search)):
             return fit
         observed = search.best(self.installed)
         # transformers 4 does not know the names that 5 trains under, so it overrules the table only if it is content.
@@ -71,6 +71,13 @@ class Knowledge:
             return fit
         # The config names a class of its own, which may differ from any of the library's.
         return next(map(search.best, self._headers()), None)
+
+
+def _is_a_fragment(fit: Fit, search: Search) -> bool:
+    """Every tensor has its place, and most are absent. No flaw of the table would explain that."""
+    found = fit.comparison
+    is_sparse = len(found.missing) > 2 * len(fit.spelling.in_memory.tensors)
+    return is_sparse and not (found.conflicts or found.leftover or search.config.has_own_code)
 
 
 def _is_current(fit: Fit) -> bool:

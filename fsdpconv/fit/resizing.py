@@ -11,6 +11,8 @@ Resizing = Callable[[Config, Architecture, Comparison], Config | None]
 """Gives a config that may end some of the conflicts, or None."""
 
 _MOST_LABELS = 1 << 20
+_MOST_EXPERTS = 1024
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def resizings(config: Config) -> Iterator[Resizing]:
@@ -20,6 +22,8 @@ def resizings(config: Config) -> Iterator[Resizing]:
             yield partial(_with_field_grown, (key, "vocab_size"))
     if "decoder_vocab_size" in config.fields:
         yield partial(_with_field_grown, ("decoder_vocab_size",))
+    if config.text.keys().isdisjoint(_EXPERT_COUNTS):
+        yield from (partial(_with_experts, field) for field in _EXPERT_COUNTS)
     yield _with_labels
 
 
@@ -53,6 +57,13 @@ def _with_field_grown(
     return (
         config.with_field(path, stated + surplus) if surplus and type(stated) is int and stated + surplus > 0 else None
     )
+
+
+def _with_experts(field: str, config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
+    """For a config that does not say how many there are, and so contradicts nothing."""
+    counts = {shape[0] for name, shape in comparison.conflicts.items() if ".experts." in name and len(shape) == 3}
+    is_plausible = len(counts) == 1 and max(counts) <= _MOST_EXPERTS
+    return config.with_field((*config.text_path, field), max(counts)) if is_plausible else None
 
 
 def _with_labels(config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:

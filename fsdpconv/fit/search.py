@@ -79,6 +79,8 @@ class Search:
             found.is_another_model and not self.circumstances.is_quantized,
             # Another class must account for everything. Otherwise the faults are told as those of the config's own.
             is_other_class and (found.is_another_model or self._is_hindered_by_packing(fit)),
+            # To lack one tensor fewer is no reason to rename all the others.
+            bool(prefix.removed and found.missing and not self.config.class_name),
             self._faults(fit),
             bool(prefix.added) and not self.circumstances.keeps_bare_names,
             is_other_class,

@@ -39,7 +39,14 @@ def _megatron_arguments(checkpoint: Checkpoint, folders: list[Folder]) -> dict[s
         common = open_torch_file((folders[0].place / "common.pt").open()).root
     common = common[0] if isinstance(common, list) and common else common
     arguments = common.get("args") if isinstance(common, dict) else None
-    return arguments.fields if isinstance(arguments, Record) else arguments if isinstance(arguments, dict) else {}
+    fields = arguments.fields if isinstance(arguments, Record) else arguments if isinstance(arguments, dict) else {}
+    return {name: value for name, value in fields.items() if _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is safe to show: a pickle can nest lists so that printing one never ends."""
+    items = value[:1000] if isinstance(value, list | tuple) else [value]
+    return len(items) < 1000 and all(isinstance(item, int | float | str | None) for item in items)
 
 
 def _megatron_model_config(folders: list[Folder]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple, Protocol
 
+from fsdpconv import limits
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import concatenate
 from fsdpconv.tensors.computed import Shifted, Zeros
@@ -148,6 +149,7 @@ class Unstack(NamedTuple):
         results = {}
         for (slot, numbers), tensor in operands.items():
             _require(tensor.numel)
+            limits.enforce(tensor.shape[_axis(tensor, self.axis)], limits.STACKED, "layers or experts", "A stack")
             for number, member in enumerate(views.unstack(tensor, _axis(tensor, self.axis))):
                 results[Position(slot, (*numbers, number))] = member
         return results

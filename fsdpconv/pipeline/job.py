@@ -33,6 +33,8 @@ class Job:
     """Of the checkpoint's files only: each machine has its own copy of the Hub cache, with its own timestamps."""
     reads_weights: bool = True
     """False for a job that must decide what it can from metadata and headers alone."""
+    will_copy: bool = False
+    """Whether every tensor is sure to be read, so that damage cannot go unseen."""
 
     @cached_property
     def base(self) -> BaseModel | None:

@@ -8,7 +8,7 @@ from fsdpconv.tensors.lazy import spot_check
 
 
 def require_readable(weights: Weights, job: Job) -> Weights:
-    spot_check(weights.tensors.values())
+    spot_check(weights.tensors.values(), crumbs=not job.will_copy)
     spot_check(weights.embedding.tensors.values() if weights.embedding else ())
     if damage := job.checkpoint.partial_damage:
         job.notes.warn(f"The tensors asked for are whole, but other state is not: {damage[0]}")

@@ -5,10 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fsdpconv.containers.unpickler import collector_paused
 from fsdpconv.errors import AmbiguousError, DamagedError, Error
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
-from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.tensors.lazy import LazyTensor, Tensors, built
 from fsdpconv.text import some
 
 _T = TypeVar("_T")
@@ -44,6 +45,10 @@ class Selection:
     values: dict[KeyPath, Value]
     module_order: list[str]
     is_training_state: bool
+
+    def __post_init__(self) -> None:
+        with collector_paused():
+            self.tensors = {path: built(tensor) for path, tensor in self.tensors.items()}
 
     def named(self) -> Tensors:
         tensors = {dotted(path): tensor for path, tensor in self.tensors.items()}

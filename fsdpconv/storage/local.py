@@ -45,6 +45,9 @@ class LocalFile(SourceFile):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         try:
+            is_simple = self._descriptor >= 0 and len(out) <= _LARGEST_READ and hasattr(os, "preadv")
+            if is_simple and os.preadv(self._descriptor, [out], offset) == len(out):  # There can be millions.
+                return
             descriptor = self._descriptor if self._descriptor >= 0 else self._open()
             try:
                 count = self._read_some(descriptor, offset, out)

@@ -8,9 +8,10 @@ from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from fsdpconv.errors import DamagedError
-from fsdpconv.tensors.boxes import tiling_fault
+from fsdpconv.tensors.boxes import Box, tiling_fault
 from fsdpconv.tensors.dtypes import DType
-from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape, Stretch, Unreadable
+from fsdpconv.tensors.lazy import BLOCK, CRUMB, LazyTensor, Shape, Stretch, Unreadable
+from fsdpconv.tensors.stored import Leaf
 from fsdpconv.tensors.tiled import Tiled
 
 
@@ -33,6 +34,10 @@ class Assembled(LazyTensor):
 
     def inputs(self) -> Sequence[LazyTensor]:
         return [piece.tensor for piece in self.pieces]
+
+    def is_of_crumbs(self) -> bool:
+        is_small = self.nbytes <= CRUMB * len(self.pieces)
+        return is_small and all(isinstance(piece.tensor, Leaf) for piece in self.pieces)
 
     def _in_order(self) -> tuple[list[LazyTensor], list[int]]:
         """Tensors whose elements follow each other, and where each starts."""
@@ -79,24 +84,36 @@ def _runs(dtype: DType, shape: Shape, pieces: list[Piece], axis: int) -> Iterato
             yield Tiled(dtype, (*[1] * axis, size, *shape[axis + 1 :]), moved)
 
 
-def _are_whole_rows(shape: Shape, pieces: list[Piece]) -> bool:
+def are_whole_rows(shape: Shape, boxes: Iterable[Box]) -> bool:
     """Whether they follow each other to the end, which is the usual case and quick to prove."""
     if not shape:
-        return [(piece.offsets, piece.tensor.shape) for piece in pieces] == [((), ())]
+        return list(boxes) == [((), ())]
     row, zeros, rest = 0, (0,) * (len(shape) - 1), shape[1:]
-    for offsets, tensor, _ in pieces:
-        if offsets != (row, *zeros) or not tensor.shape or tensor.shape[1:] != rest:
+    for offsets, sizes in boxes:
+        if offsets != (row, *zeros) or not sizes or sizes[1:] != rest:
             return False
-        row += tensor.shape[0]
+        row += sizes[0]
     return row == shape[0]
+
+
+class Rows(Assembled):
+    """For pieces that `are_whole_rows`. Tensors that are cut alike can share `starts`, where each piece begins."""
+
+    __slots__ = ()
+
+    def __init__(self, dtype: DType, shape: Shape, pieces: list[Piece], starts: list[int]) -> None:
+        super().__init__(dtype, shape, pieces)
+        self._runs = [piece[1] for piece in pieces], starts
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return self._in_order()[0]
 
 
 def assemble(name: str, dtype: DType, shape: Shape, pieces: Iterable[Piece], advice: str) -> LazyTensor:
     """The tensor that the pieces make, or an Unreadable that says why they make none."""
     kept = sorted((piece for piece in pieces if piece.tensor.numel), key=lambda piece: piece.offsets)
-    fault = (
-        None if _are_whole_rows(shape, kept) else tiling_fault(shape, [(p.offsets, p.tensor.shape) for p in kept], name)
-    )
+    boxes = [(piece.offsets, piece.tensor.shape) for piece in kept]
+    fault = None if are_whole_rows(shape, boxes) else tiling_fault(shape, boxes, name)
     if any(piece.tensor.dtype is not dtype for piece in kept):
         fault = "its shards have different dtypes"
     if fault:

@@ -7,7 +7,8 @@ from fsdpconv.tensors.dtypes import F16, U8, DType
 from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape, Stretch, block_size
 from fsdpconv.tensors.scratch import scratch
 
-_CACHE_SIZED = 1 << 17
+# Fewer elements at a time would suit the cache, but the threads then mostly wait for the interpreter's lock.
+_BATCH = 1 << 19
 REDUCTIONS = {"sum": "add", "avg": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -48,20 +49,15 @@ class Cast(LazyTensor):
         return [(self.source, start, count)]
 
     def fill(self, start: int, out: memoryview) -> None:
-        size, stored = self.dtype.size, self.source.dtype
+        size, stored, hint = self.dtype.size, self.source.dtype, self.source.block_hint()
         count = len(out) // size
-        # One read where reads are costly, then steps that stay in the processor's cache.
-        hint = self.source.block_hint()
-        batch = min(count or 1, _CACHE_SIZED if hint == BLOCK else block_size(hint) // stored.size)
+        batch = min(count or 1, _BATCH if hint == BLOCK else block_size(hint) // stored.size)
         with scratch(batch * stored.size) as raw:
             for done in range(0, count, batch):
-                length = min(batch, count - done)
-                self.source.fill(start + done, raw[: length * stored.size])
-                for low in range(0, length, _CACHE_SIZED):
-                    high = min(low + _CACHE_SIZED, length)
-                    target = out[(done + low) * size : (done + high) * size]
-                    if kernels.cast(raw[low * stored.size : high * stored.size], stored, target, self.dtype):
-                        self.overflowed = True
+                source = raw[: min(batch, count - done) * stored.size]
+                self.source.fill(start + done, source)
+                if kernels.cast(source, stored, out[done * size : (done + batch) * size], self.dtype):
+                    self.overflowed = True
 
 
 class Shifted(LazyTensor):

@@ -6,6 +6,7 @@ from types import ModuleType
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
 from fsdpconv.tensors.lazy import Shape
 
+_CACHE_SIZED = 1 << 17  # numpy makes several passes.
 _KINDS = {F32: 0, F16: 1, BF16: 2}
 
 
@@ -32,7 +33,11 @@ def cast(source: memoryview, stored: DType, target: memoryview, dtype: DType) ->
         return bool(native.cast(source, _KINDS[stored], target, _KINDS[dtype]))
     from fsdpconv.tensors import numeric
 
-    return numeric.cast(source, stored, target, dtype)
+    step, overflowed = _CACHE_SIZED, False
+    for first in range(0, len(target) // dtype.size, step):
+        part = source[first * stored.size : (first + step) * stored.size]
+        overflowed |= numeric.cast(part, stored, target[first * dtype.size : (first + step) * dtype.size], dtype)
+    return overflowed
 
 
 def copy(

@@ -10,10 +10,11 @@ from fsdpconv.errors import Error
 from fsdpconv.tensors.dtypes import DType
 
 Shape = tuple[int, ...]
-BLOCK = 1 << 20
+BLOCK = 2 << 20
 LARGE_BLOCK = 16 << 20
 HUGE_BLOCK = 96 << 20
 WHOLE = 1 << 62
+CRUMB = 12 << 10
 Stretch = tuple["LazyTensor", int, int]
 """A tensor, and the start and count of a run of its elements."""
 
@@ -48,6 +49,10 @@ class LazyTensor:
     def block_hint(self) -> int:
         """The bytes to fill at a time: more than BLOCK where a fill has a high fixed cost; WHOLE if order matters."""
         return max([tensor.block_hint() for tensor in self.inputs()], default=BLOCK)
+
+    def is_of_crumbs(self) -> bool:
+        """Whether its inputs are small stored chunks, which `fill` checks anyway and `spot_check` would read again."""
+        return False
 
     def spot_check(self) -> None:
         """Raise if this tensor, apart from its inputs, cannot be read, going by metadata and headers."""
@@ -91,18 +96,28 @@ class Unreadable(LazyTensor):
 class Deferred(LazyTensor):
     """A tensor that is not put together until it is chosen, as most of an optimizer's state never is."""
 
-    __slots__ = ("build",)
+    __slots__ = ("_make", "_name", "kept")
 
-    def __init__(self, dtype: DType, shape: Shape, build: Callable[[], LazyTensor]) -> None:
+    def __init__(self, dtype: DType, shape: Shape, make: Callable[[str, DType, Shape], LazyTensor], name: str) -> None:
         super().__init__(dtype, shape)
-        self.build = build
+        self._make, self._name = make, name
+        self.kept: LazyTensor | None = None
+
+    def build(self) -> LazyTensor:
+        return self.kept or self._make(self._name, self.dtype, self.shape)
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return (self.kept,) if self.kept else ()
 
     def fill(self, start: int, out: memoryview) -> None:
-        raise NotImplementedError("a deferred tensor must be built first")
+        built(self).fill(start, out)
 
 
 def built(tensor: LazyTensor) -> LazyTensor:
-    return tensor.build() if isinstance(tensor, Deferred) else tensor
+    if not isinstance(tensor, Deferred):
+        return tensor
+    tensor.kept = tensor.build()
+    return tensor.kept
 
 
 class Outline(LazyTensor):
@@ -114,7 +129,9 @@ class Outline(LazyTensor):
         raise NotImplementedError("an outline has no values")
 
 
-def reachable(tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None) -> Iterator[LazyTensor]:
+def reachable(
+    tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None, *, crumbs: bool = True
+) -> Iterator[LazyTensor]:
     """The tensors and everything that they read, each once, except those already `seen`."""
     seen = set() if seen is None else seen
     pending = list(tensors)[::-1]
@@ -123,11 +140,12 @@ def reachable(tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None
         if tensor not in seen:
             seen.add(tensor)
             yield tensor
-            pending += tensor.inputs()[::-1]
+            if crumbs or not tensor.is_of_crumbs():
+                pending += tensor.inputs()[::-1]
 
 
-def spot_check(tensors: Iterable[LazyTensor]) -> None:
-    for tensor in reachable(tensors):
+def spot_check(tensors: Iterable[LazyTensor], *, crumbs: bool = True) -> None:
+    for tensor in reachable(tensors, crumbs=crumbs):
         tensor.spot_check()
 
 

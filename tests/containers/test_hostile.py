@@ -6,6 +6,7 @@ import pickle
 import resource
 import subprocess
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -76,8 +77,18 @@ def test_symlinked_files_work_as_in_the_hub_cache(case, copy_case):
     assert_matches_case("out", case)
 
 
-def doubling(container, levels=80):
-    node = torch.ones(1)
+LONG = "k" * 50_000
+
+
+def test_a_stack_that_claims_millions_of_experts():
+    torch.save({"model.layers.0.mlp.experts.down_proj": torch.ones(1, 1, 1).expand(50_000_000, 1, 1)}, "w.pt")
+    Path("config.json").write_text('{"model_type": "qwen3_moe", "num_hidden_layers": 1}')
+    with pytest.raises(fsdpconv.Error):
+        fsdpconv.convert(".", "out")
+
+
+def doubling(container, levels=80, node=None):
+    node = node or torch.ones(1)
     for _ in range(levels):
         node = container(node)
     return node
@@ -118,6 +129,16 @@ BOMBS = {
     "byte array": lambda: save_pickle(b"\x96" + (2**36).to_bytes(8, "little")),
     "deep tuple as a key": lambda: save_pickle(b"})" + b"\x85" * 1_000_000 + b"Ns"),
     "shared tuple as a key": lambda: save_pickle(b"})" + b"2\x86" * 60 + b"Ns"),
+    "deep tuple, late": lambda: save_pickle(b"N0" * 50_000 + b"})" + b"\x85" * 300_000 + b"Ns"),
+    "shared tuple in a set": lambda: save_pickle(b"\x8f()" + b"2\x86" * 60 + b"\x90"),
+    "shared tuple in set()": lambda: save_pickle(b"cbuiltins\nset\n])" + b"2\x86" * 60 + b"a\x85R"),
+    "keys of one hash": lambda: save_pickle(
+        b"}(" + b"".join(b"\x8a\x0a%sN" % (n * (2**61 - 1)).to_bytes(10, "little") for n in range(100_000)) + b"u"
+    ),
+    "empty sets": lambda: save_pickle(b"(" + b"\x8f" * 3_000_000 + b"l"),
+    "copied arguments": lambda: save_pickle(b"cx\ny\nq\x00(" + b"N" * 100_000 + b"tq\x01" + b"h\x00h\x01R" * 10_000),
+    "long names": lambda: torch.save(doubling(lambda node: {LONG: node}, 60, [torch.ones(1)] * 3000), "w.pt"),
+    "many views": lambda: torch.save(dict.fromkeys(map(str, range(1000)), torch.ones(1).expand(2**25)), "w.pt"),
     "deep lists": lambda: save_pickle(b"]" * 100_000 + b"a" * 99_999),
     "shared lists": lambda: torch.save(doubling(lambda node: [node, node], 50), "w.pt"),
     "deep dicts": lambda: torch.save(doubling(lambda node: {"a": node}), "w.pt"),
@@ -155,3 +176,25 @@ def test_a_config_cannot_bring_code_in_unasked(copy_case, cli):
     subprocess.run(trusting, check=True, env=os.environ | {"HF_MODULES_CACHE": os.path.abspath("modules")})
     assert Path("sprung").exists() and read_json("out/config.json")["architectures"] == ["Mine"]
     assert_matches_case("out", "flat-213-local-dcp-llama")
+
+
+def test_running_out_of_memory_is_not_called_corruption(monkeypatch, cli):
+    def exhausted(*_):
+        raise MemoryError
+
+    save_dcp({"fc.weight": torch.rand(2, 2)})
+    monkeypatch.setattr("fsdpconv.containers.unpickler.record_class", exhausted)
+    assert "Out of memory" in cli("inspect", "ckpt", status=1).err
+
+
+@pytest.mark.parametrize("protocol", [1, 2, 4])
+def test_sound_containers_of_every_kind_pass_the_guard(protocol):
+    state = {
+        "a": {3: {(1, "x"): 2.5}, 1.5: None},
+        "b": {"x", 4},
+        "c": OrderedDict(z=1),
+        "d": {n * 7: n for n in range(50_000)},
+    }
+    torch.save({"model": {"fc.weight": torch.ones(1)}, "optimizer": state}, "w.pt", pickle_protocol=protocol)
+    fsdpconv.to_torch("w.pt", "state.pt", key="optimizer")
+    assert torch.load("state.pt") == state

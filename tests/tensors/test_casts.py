@@ -1,8 +1,11 @@
+import random
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import fsdpconv
-from fsdpconv.tensors import dtypes, numeric
+from fsdpconv.tensors import dtypes, kernels, numeric
 from tests.support.common import assert_same, raw, read_folder
 
 
@@ -21,9 +24,18 @@ def awkward_values(dtype):
     )
 
 
+@pytest.fixture(params=["native", "portable", "numpy"])
+def kernel(request, monkeypatch):
+    native = kernels.native
+    if native is None and request.param != "numpy":
+        pytest.skip("the C extension was not built")
+    portable = native and SimpleNamespace(cast=lambda *arguments: native.cast(*arguments, True), copy=native.copy)
+    monkeypatch.setattr(kernels, "native", {"native": native, "portable": portable, "numpy": None}[request.param])
+
+
 @pytest.mark.parametrize("target", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-def test_casts_equal_torchs(stored, target):
+def test_casts_equal_torchs(stored, target, kernel):
     values = awkward_values(stored)
     tame = values[values.double().abs() <= 65504]  # Blocks without extremes take a faster path.
     torch.save({"w": values, "tame": tame}, "w.pt")
@@ -57,8 +69,28 @@ def test_what_must_not_be_cast_is_not():
     assert_same(read_folder("out"), kept | {name: tensor.bfloat16() for name, tensor in cast.items()})
 
 
-def test_only_a_finite_value_that_overflows_is_reported():
+def test_only_a_finite_value_that_overflows_is_reported(kernel):
     values = {"large": [1.0, -65520.0], "largest": [65519.0], "infinite": [float("inf"), float("nan")]}
-    torch.save({name: torch.tensor(numbers) for name, numbers in values.items()}, "w.pt")
+    torch.save({name: torch.tensor(numbers * 2000) for name, numbers in values.items()}, "w.pt")
     overflows = [warning for warning in fsdpconv.convert("w.pt", "out", dtype="fp16").warnings if "overflow" in warning]
     assert len(overflows) == 1 and "in large." in overflows[0]
+
+
+def test_strided_copies_equal_torchs(kernel):
+    rng, views = random.Random(0), {}
+    for number in range(60):
+        shape = [rng.choice([1, 3, 65, 130]) for _ in range(rng.choice([2, 2, 3]))]
+        whole = (torch.rand(shape) * 100).to(rng.choice([torch.uint8, torch.bfloat16, torch.float32, torch.float64]))
+        cut = whole[tuple(slice(rng.randrange(size), None, rng.choice([1, 1, 2])) for size in shape)]
+        views[f"w{number}.weight"] = cut.permute(rng.sample(range(len(shape)), len(shape)))
+    torch.save(views, "w.pt")
+    assert_same(fsdpconv.load_state_dict("w.pt"), views)
+
+
+@pytest.mark.skipif(kernels.native is None, reason="the C extension was not built")
+def test_the_extension_stays_inside_its_buffers():
+    with pytest.raises(ValueError, match="equally many"):
+        kernels.native.cast(bytes(8), 0, bytearray(2), 1)
+    for steps, row, shape in [((8, 2), 8, (3, 4)), ((8, 2), 9, (2, 4)), ((-8, 2), 8, (2, 4)), ((2**62, 2), 8, (5, 1))]:
+        with pytest.raises(ValueError, match="does not fit"):
+            kernels.native.copy(bytes(16), steps, bytearray(16), row, shape, 2)

@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import stat
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 
 import fsdpconv
 from fsdpconv.cli.main import run
-from tests.support.common import CASES, assert_matches_case, fork, snapshot
+from tests.support.common import CASES, assert_matches_case, fork, save_dcp, snapshot
 
 CASE = "dcp-llama-uneven"
 NEW = ["to-safetensors", "ckpt", "out", "--model", "model", "--max-shard-size", "3kb", "--threads", "1"]
@@ -332,3 +333,11 @@ def test_nothing_is_written_through_a_linked_subfolder(models, cli):
     os.symlink("../elsewhere", "out/additional_chat_templates")
     assert "behind a link" in cli(*NEW, "--overwrite", status=1).err
     assert Path("elsewhere/tools.jinja").read_text() == "old"
+
+
+def test_sigterm_leaves_nothing():
+    save_dcp({"fc.weight": torch.rand(2, 2)})
+    script = "import os, fsdpconv.cli.main as cli; write = os.pwrite\n"
+    script += "os.pwrite = lambda *args: os.kill(os.getpid(), 15) or write(*args); cli.main()"
+    done = subprocess.run([sys.executable, "-c", script, "to-torch", "ckpt", "out.pt"], capture_output=True)
+    assert (done.returncode, done.stderr, os.listdir()) == (143, b"", ["ckpt"])

@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 
 from fsdpconv.containers.safetensors_file import SafetensorsFile, open_safetensors
 from fsdpconv.containers.torch_file import TorchFile, open_torch_file
-from fsdpconv.containers.torch_stream import TrailedBlob, crc_in, open_from_start
+from fsdpconv.containers.torch_stream import DESCRIPTOR, TrailedBlob, crc_in, open_from_start
 from fsdpconv.containers.torch_tensors import is_tensor, plain_tensor
 from fsdpconv.errors import DamagedError, UnsupportedError, parsing
 from fsdpconv.storage.base import File, Window
@@ -178,8 +178,25 @@ class ZipChunk(_Item):
         """A guess, until the header has been read."""
         return start * self.dtype.size, (start + count) * self.dtype.size, self.nbytes
 
+    def _fill_at_first_sight(self, out: memoryview) -> bool:
+        """The whole of a small chunk, with one read. False if it is not just like others before it."""
+        template = self.headers.templates.get((self.dtype, self.shape, self.length))
+        if template is None or not (template.is_plain and template.is_trailed) or len(out) != template.view.blob.size:
+            return False
+        item, first = bytearray(self.length), len(template.prefix)
+        self.file.read_into(self.offset, memoryview(item))
+        data = item[first : first + len(out)]
+        trailer = DESCRIPTOR + crc32(data).to_bytes(4, "little")
+        is_whole = item.startswith(template.prefix) and item.startswith(_END_OF_ZIP, self.length - _END_LENGTH)
+        if not (is_whole and item.startswith(trailer, first + len(out))):
+            return False
+        out[:], self._template, self._crc = data, template, _CHECKED
+        return True
+
     def fill(self, start: int, out: memoryview) -> None:
         if not (self._template or self._stored):
+            if self.length <= _LONGEST_PREFIX and self._fill_at_first_sight(out):
+                return
             self._resolve()
         template, ledger = self._template, self.file.ledger
         if template is None or self._crc is None or len(out) != template.view.blob.size:

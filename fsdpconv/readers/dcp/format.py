@@ -6,12 +6,14 @@ from typing import Any
 
 from fsdpconv import limits
 from fsdpconv.containers import unpickler
-from fsdpconv.containers.pickle_guard import Incomplete, vet
+from fsdpconv.containers.pickle_guard import Incomplete, end_of
 from fsdpconv.errors import DamagedError, parsing, truncated
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.dcp import torch_112
 from fsdpconv.readers.dcp.files import DcpFiles, rank_of
+from fsdpconv.readers.dcp.items import Items
+from fsdpconv.readers.dcp.scan import scan
 from fsdpconv.readers.dcp.table import Table
 from fsdpconv.readers.format import Candidate, Format
 from fsdpconv.storage.base import File, Place
@@ -20,6 +22,7 @@ from fsdpconv.text import natural, some
 _METADATA = ".metadata"
 _UNFINISHED_METADATA = ".metadata.tmp"
 _RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
+_WORTH_SCANNING = 256 << 10
 _LARGE_METADATA = 64 << 20
 
 
@@ -35,7 +38,7 @@ def _is_metadata(name: str) -> bool:
 def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     files = DcpFiles(candidate)
     names = _metadata_names(candidate, files, notes)
-    table = Table(files)
+    table = Table(files, f".metadata in {candidate}")
     with unpickler.collector_paused():
         for name in names:
             file = files.require(name)
@@ -45,7 +48,7 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
                     return torch_112.read(fields, files)
                 table.add(fields)
             del fields
-        with parsing(f".metadata in {candidate}"):
+        with parsing(table.label):
             checkpoint = table.build(notes)
     if names == [_METADATA]:
         unused = [name for name in files.places if name.endswith(".distcp") and name not in table.ends]
@@ -85,8 +88,13 @@ def _load_metadata(file: File) -> dict[str, Any]:
         raise truncated(file, "it does not end as a pickle does")
     if file.size > _LARGE_METADATA:  # Do not read gigabytes on the strength of a last byte.
         with suppress(Incomplete):
-            vet(file.read(0, 1 << 16))
-    fields: dict[str, Any] = unpickler.load(file.read(0, file.size), file).fields
+            end_of(file.read(0, 1 << 16))
+    fields = scan(file) if file.size > _WORTH_SCANNING else None
+    fields = fields or unpickler.load(file.read(0, file.size), file).fields
+    if "storage_data" in fields and not isinstance(fields["storage_data"], Items):
+        records, fields["storage_data"] = fields["storage_data"], Items()
+        for index, info in records.items():
+            fields["storage_data"].add(index, info)
     limits.enforce(len(fields["state_dict_metadata"]), limits.TENSORS, "tensors", file)
     return fields
 

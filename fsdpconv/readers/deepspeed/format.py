@@ -78,7 +78,7 @@ def _refuse_parallelism(model: StateFile, where: object) -> None:
     if not isinstance(fields.get(_ROOT), dict):
         raise unsupported(where, "pipeline parallelism")
     if fields.get("mp_world_size", 1) != 1:
-        raise unsupported(where, f"tensor parallelism (mp_world_size is {fields['mp_world_size']})")
+        raise unsupported(where, f"tensor parallelism (mp_world_size is {fields['mp_world_size']:d})")
     settings = fields.get("ds_config")
     zero = settings.get("zero_optimization") if isinstance(settings, dict) else None
     if isinstance(zero, dict) and zero.get("mics_shard_size", -1) > 0:
@@ -153,12 +153,14 @@ def _frozen(model: StateFile, folder: TagFolder) -> Tensors:
 
 def _completed(parameters: Tensors, stored: Tensors, model: StateFile, *, is_partitioned: bool) -> Tensors:
     """With the buffers and the ties, in the order of `module`. An alias gets its owner's values, not rounded ones."""
-    owners = dict(model.fields.get("shared_params") or {})
+    shared = model.fields.get("shared_params") or {}
+    pairs = shared.items() if isinstance(shared, dict) else shared
+    owners = {str.__str__(alias): str.__str__(owner) for alias, owner in pairs}
     if not is_partitioned:  # Before 0.9.2, only a shared storage shows a tie.
         by_storage = {storage_key(stored[name]): name for name in parameters if name in stored}
         owners |= {name: by_storage[storage_key(t)] for name, t in stored.items() if storage_key(t) in by_storage}
     aliases = {alias: parameters[owner] for alias, owner in owners.items() if owner in parameters}
-    buffers = set(model.fields.get("buffer_names") or ())
+    buffers = set(map(str.__str__, model.fields.get("buffer_names") or ()))
     # At stage 3 a parameter in `module` is an empty placeholder.
     whole = {name: tensor for name, tensor in stored.items() if tensor.numel or name in buffers or not is_partitioned}
     tensors = whole | aliases | parameters

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from array import array
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fsdpconv import limits
+from fsdpconv.containers.hashing import require_small_tuples
 from fsdpconv.containers.torch_file import TorchFile
 from fsdpconv.containers.torch_tensors import dtype_named, naturals, plain_tensor, subclass_of, unsupported, unwrap
 from fsdpconv.containers.unpickler import Record, fields_of, kind_of
@@ -41,6 +43,7 @@ class ShardReader:
     def __init__(self, source: TorchFile) -> None:
         self._source = source
         self._meshes: dict[int, _Mesh] = {}
+        self._boxes = 0
 
     def read(self, record: Record, name: str) -> LazyTensor | LocalShards:
         record = unwrap(record)
@@ -48,9 +51,12 @@ class ShardReader:
         if kind not in ("DTensor", "ShardedTensor"):
             return plain_tensor(record, self._source, name)
         try:
-            return self._dtensor(record, name) if kind == "DTensor" else self._sharded_tensor(record, name)
+            local = self._dtensor(record, name) if kind == "DTensor" else self._sharded_tensor(record, name)
         except Error as error:
-            return LocalShards(U8, (1,), None, "", error=error)
+            local = LocalShards(U8, (1,), None, "", error=error)
+        most = 64 * _MOST_BOXES + 2 * self._source.pickle_size
+        limits.enforce(self._boxes, most, "pieces for its size", self._source.file)
+        return local
 
     def _local(self, record: Record, name: str) -> Stored:
         tensor = plain_tensor(record, self._source, name)
@@ -67,6 +73,7 @@ class ShardReader:
         )
         limits.enforce(world, limits.RANKS, "ranks", self._source.file)
         local = LocalShards(dtype, shape, Membership(rank, world, None), f"world size {world}, sharded over {peers}")
+        self._boxes += len(shards)
         for shard in shards:
             tensor, box = self._local(shard.fields["tensor"], name), shard.fields["metadata"].fields
             sizes = naturals(box["shard_sizes"])
@@ -100,7 +107,9 @@ class ShardReader:
                 local.reduction, local.term, local.terms = options["reduce_op"], (*local.term, at), local.terms * ranks
             elif kinds[axis] != "Replicate":
                 raise unsupported(f"DTensor with this {kinds[axis]} placement", name, self._source)
-        limits.enforce(math.prod(cut.split_factor for cut in cuts.values()), _MOST_BOXES, "strided pieces", name)
+        pieces = math.prod(cut.split_factor for cut in cuts.values())
+        limits.enforce(pieces, _MOST_BOXES, "strided pieces", name)
+        self._boxes += min(pieces, math.prod(shape))
         order = [axis for entry in spec.get("shard_order") or () for axis in entry.args[1]]
         ordered = [cuts[axis] for axis in (order if sorted(order) == list(cuts) else cuts)]
         # Before torch 2.5 had _StridedShard, FSDP2 over tensor parallelism recorded its cuts the wrong way round.
@@ -161,7 +170,7 @@ class ShardReader:
         rank = world[flat] if whole else fields.get("_rank")
         if rank is None:
             return _Mesh(shape, coordinate, None, names)
-        holders = frozenset(world if whole else _submesh(world, rank, fields["_layout"].fields))
+        holders = _shared(frozenset(world if whole else _submesh(world, rank, fields["_layout"].fields)))
         return _Mesh(shape, coordinate, Membership(naturals([rank])[0], max(world) + 1, holders), names)
 
     def _integers(self, tensor: Stored) -> list[int]:
@@ -169,7 +178,14 @@ class ShardReader:
         return array({"int32": "i", "int64": "q"}[tensor.dtype.torch], tensor.read()).tolist()
 
 
+@lru_cache(maxsize=1 << 10)
+def _shared(ranks: frozenset[int]) -> frozenset[int]:
+    """Every file lists all the ranks of its mesh, and one copy of that will do."""
+    return ranks
+
+
 def _flatten(numbers: Any) -> list[int]:
+    require_small_tuples([numbers], limits.DIMENSIONS * 8)
     return [numbers] if isinstance(numbers, int) else [n for part in tuple.__iter__(numbers) for n in _flatten(part)]
 
 

@@ -20,11 +20,18 @@ class _Budget:
     def __init__(self, source: TorchFile) -> None:
         self._file, self._most = source.file, min(source.pickle_size + 1000, limits.TENSORS)
         self._spent = 0
+        self._characters = limits.NAME_LENGTH * 256 + limits.NESTING * source.pickle_size
 
     def spend(self, depth: int) -> None:
         self._spent += 1
         limits.enforce(depth, limits.NESTING, "nesting", self._file)
         limits.enforce(self._spent, self._most, "entries for its size", self._file)
+
+    def spend_on_name(self, path: KeyPath) -> None:
+        """A long key near the root is part of every name below it."""
+        self._characters -= sum(len(step) if isinstance(step, str) else 20 for step in path)
+        if self._characters < 0:
+            raise ValueError("its names are far longer than it is")
 
 
 def _children(node: Any) -> Iterator[tuple[Any, Any]] | None:
@@ -68,6 +75,7 @@ class Tree:
 
     def _walk(self, node: Any, path: KeyPath) -> None:
         self._budget.spend(len(path))
+        self._budget.spend_on_name(path)
         if is_tensor(node):
             self.tensors[path or ("tensor",)] = node
         elif _is_module(node):
@@ -87,10 +95,12 @@ class Tree:
         hidden = fields.get("_non_persistent_buffers_set", ())
         for name, tensor in (*fields["_parameters"].items(), *fields.get("_buffers", {}).items()):
             self._budget.spend(depth)
+            self._budget.spend_on_name((*path, prefix, name))
             if is_tensor(tensor) and name not in hidden:
                 self.tensors[(*path, prefix + name)] = tensor
         for name, child in fields["_modules"].items():
             self._budget.spend(depth)
+            self._budget.spend_on_name((*path, prefix, name))
             if child is not None:
                 self._walk_module(child, path, f"{prefix}{name}.", depth + 1)
 
@@ -113,7 +123,7 @@ def plain_value(root: Any, source: TorchFile, name: str) -> Any:
             return type(node)(convert(item, depth + 1) for item in node)
         # Schedulers often leave the learning rate as a numpy scalar.
         if isinstance(node, Record) and node.kind == "scalar" and node.module.startswith("numpy"):
-            layout = _NUMPY_SCALARS.get(node.args[0].args[0])
+            layout = _NUMPY_SCALARS.get(str.__str__(node.args[0].args[0]))
             if layout and len(node.args[1]) == struct.calcsize(layout):
                 return struct.unpack(layout, node.args[1])[0]
         return node

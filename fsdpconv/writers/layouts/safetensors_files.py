@@ -32,7 +32,11 @@ def one_file(name: str, tensors: Tensors, metadata: dict[str, str] | None = None
     if len(text) > limits.JSON_BYTES:
         raise UnsupportedError(f"{name} would have too many tensors for one header. Lower --max-shard-size.")
     segments: list[bytes | LazyTensor] = [len(text).to_bytes(8, "little") + text, *ordered.values()]
-    return PlannedFile(name, segments, ordered, validate=partial(_open_with_library, name, len(ordered)))
+    # Asking the library costs an import of numpy, and it is only the newer dtypes that its releases differ in.
+    is_usual = all(tensor.dtype.storage and tensor.dtype.safetensors != "C64" for tensor in ordered.values())
+    return PlannedFile(
+        name, segments, ordered, validate=None if is_usual else partial(_open_with_library, name, len(ordered))
+    )
 
 
 def shards_and_index(stem: str, tensors: Tensors, max_shard_size: int) -> list[PlannedFile]:

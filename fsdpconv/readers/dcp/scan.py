@@ -1,0 +1,222 @@
+"""A quicker and leaner way through a large `.metadata` than the general unpickler, which it gives way to when in doubt.
+
+It interprets the few opcodes that torch's metadata has, and makes the same records. It saves time in two places:
+tensors that are cut alike have entries of the same bytes, and so share one record; and the items of `storage_data`
+are matched by a regular expression, thousands at a time, and go straight into columns.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from fsdpconv.containers.pickle_machine import Machine, Unusual, value_of
+from fsdpconv.containers.torch_tensors import naturals
+from fsdpconv.containers.unpickler import Record, kind_of
+from fsdpconv.readers.dcp.items import Items
+from fsdpconv.storage.base import File
+
+_BATCH_BYTES = 1 << 18
+_READ_BYTES = 8 << 20
+_KEY_BYTES = 44
+_MOST_ENTRIES_A_KEY = 16
+_NOT_KEPT: list[Any] = []
+"""In the memo, where the general unpickler would have an object. Like every list, it cannot be recalled."""
+
+# The parts of one item, which is a MetadataIndex and its _StorageInfo.
+_RECALL = rb"(?:h.|j....)"
+_NUMBER = (
+    rb"(?:[KMJ]|\x8a[\x05\x06])((?<=K).|(?<=M)..|(?<=J)...[\0-\x7f]|(?<=\x05)....[\0-\x7f]|(?<=\x06).....[\0-\x7f])"
+)
+_NAME = rb"\x8c.[^\x94]*+\x94"
+_CORNER = rb"%s\(?(?:K.|M..|J....)++[\x85-\x87t]\x94\x85\x94R\x94" % _RECALL
+_OBJECT = rb"\)\x81\x94\}\x94\("
+_ITEM = rb"(?:u\()?+%s" + _OBJECT + rb"%s(%s)%s(?:K.|M..|J....|N)%s(%s)ub%s" + _OBJECT + rb"%s(%s)%s%s%s%sub"
+_LABELS = ("MetadataIndex", "fqn", "index", "offset", "_StorageInfo", "relative_path", "offset", "length")
+
+
+class _Entry(NamedTuple):
+    """Some opcodes, and what they have left on the stack and in the memo."""
+
+    code: bytes
+    record: Record
+    memo: list[Any]
+
+
+def scan(file: File) -> dict[str, Any] | None:
+    """The fields of the metadata, with Items for `storage_data`. None if the file is in any way unusual."""
+    try:
+        return _Scanner(_unframed(file)).fields()
+    except (Unusual, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _unframed(file: File) -> bytes:
+    """Frames cut through records."""
+    result, held, position = io.BytesIO(), file.read(0, _READ_BYTES), 2
+    if held[:3] not in (b"\x80\x04\x95", b"\x80\x05\x95"):
+        raise Unusual
+    done = len(held)
+    while held[position : position + 1] == pickle.FRAME:
+        start = position + 9
+        position = start + int.from_bytes(held[position + 1 : start], "little")
+        if position > len(held):
+            raise Unusual
+        result.write(held[start:position])
+        if len(held) - position < _READ_BYTES // 2 and done < file.size:
+            held, position, done = held[position:] + file.read(done, _READ_BYTES), 0, done + _READ_BYTES
+    if done < file.size:
+        raise Unusual
+    result.write(held[position:])
+    return result.getvalue()
+
+
+@cache
+def _item_pattern(labels: tuple[bytes, ...], name: bytes, corner: bytes) -> re.Pattern[bytes]:
+    """`labels` are the opcodes that recall the classes and the fields. At a mismatch, it matches all that is left."""
+    index, fqn, number, offset, info, path, start, length = (re.escape(label) for label in labels)
+    item = _ITEM % (index, fqn, name, number, offset, corner, info, path, _RECALL, start, _NUMBER, length, _NUMBER)
+    return re.compile(item + rb"|.+", re.DOTALL)
+
+
+@cache
+def _any_item() -> re.Pattern[bytes]:
+    label, name, corner = b"(%s)" % _RECALL, b"%s|%s" % (_NAME, _RECALL), b"%s|%s" % (_CORNER, _RECALL)
+    item = _ITEM % (label, label, name, label, label, corner, label, label, _RECALL, label, _NUMBER, label, _NUMBER)
+    return re.compile(item, re.DOTALL)
+
+
+def _numbers(codes: Sequence[bytes]) -> list[int]:
+    return [int.from_bytes(code, "little") for code in codes]
+
+
+class _Decoded(dict[bytes, Any]):
+    def __init__(self, decode: Callable[[bytes], Any]) -> None:
+        self._decode = decode
+
+    def __missing__(self, code: bytes) -> Any:
+        value = self[code] = self._decode(code)
+        return value
+
+
+class _Scanner(Machine):
+    """Takes the short cuts, wherever it stands between two items of one of the two large dicts."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data, [])
+        self._items = Items()
+        self._storage_data: Any = None
+        self._entries: dict[bytes, list[_Entry]] = defaultdict(list)
+        self._new_entry: tuple[int, int] | None = None
+        """Where the entry that is being interpreted began, in the data and in the memo."""
+        memo = self.memo  # The functions must not refer to this object, or it would outlive its use.
+        self._texts = _Decoded(lambda code: str.__str__(value_of(code, memo)))
+        self._corners = _Decoded(lambda code: naturals(value_of(code, memo)))
+
+    def fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = self.run().state
+        if fields["storage_data"] is not self._storage_data or self._storage_data:
+            raise Unusual
+        return fields | {"storage_data": self._items}
+
+    def mark(self) -> None:
+        super().mark()
+        self._new_entry = None if len(self.marks) == 2 else self._new_entry
+        self._take_short_cut()
+
+    def build(self) -> None:
+        super().build()
+        self._take_short_cut()
+
+    def set_items(self, count: int | None) -> None:
+        is_outer = len(self.marks) == (2 if count is None else 1)
+        first = self.marks[-1] if count is None else len(self.stack) - count
+        if is_outer and self.stack[first - 2] == "storage_data":
+            self._keep_items(first)
+        super().set_items(count and len(self.stack) - first)
+
+    def _take_short_cut(self) -> None:
+        if len(self.marks) == 2 and (len(self.stack) - self.marks[1]) % 2 == 0:
+            field = self.stack[self.marks[1] - 2]
+            if field == "state_dict_metadata":
+                self._repeat_entries()
+            elif field == "storage_data":
+                self._keep_items(self.marks[1])
+                while self._match_items():
+                    pass
+
+    def _repeat_entries(self) -> None:
+        data = self.data
+        if self._new_entry:
+            start, first = self._new_entry
+            known = self._entries[data[start : start + _KEY_BYTES]]
+            known[_MOST_ENTRIES_A_KEY:] = []
+            known.insert(0, _Entry(data[start : self.position], self.stack[-1], self.memo[first:]))
+            self._new_entry = None
+        while data[self.position] == pickle.SHORT_BINUNICODE[0]:
+            start = self.position + 3 + data[self.position + 1]
+            if data[start - 1] != pickle.MEMOIZE[0]:
+                return
+            name, self.position = data[self.position + 2 : start - 1].decode(), start
+            self.stack.append(name)
+            self.memo.append(name)
+            alike = self._entries.get(data[start : start + _KEY_BYTES], ())
+            entry = next((each for each in alike if data.startswith(each.code, start)), None)
+            if entry is None:
+                self._new_entry = start, len(self.memo)
+                return
+            self.stack.append(entry.record)
+            self.memo += entry.memo
+            self.position += len(entry.code)
+
+    def _keep_items(self, first: int) -> None:
+        """Those that were interpreted, and are on the stack."""
+        if self._storage_data is None:
+            self._storage_data = self.stack[first - 1]
+        if self._storage_data is not self.stack[first - 1]:
+            raise Unusual
+        for index, info in zip(self.stack[first::2], self.stack[first + 1 :: 2], strict=True):
+            self._items.add(index, info)
+        del self.stack[first:]
+
+    def _match_items(self) -> bool:
+        """A run of items that are spelled like the next one. False if that is not spelled in a known way."""
+        sample = _any_item().match(self.data, self.position)
+        if sample is None:
+            return False
+        labels = sample.group(1, 2, 4, 5, 7, 8, 10, 12)
+        recalled = [value_of(label, self.memo) for label in labels]
+        if tuple(kind_of(each) if isinstance(each, type) else each for each in recalled) != _LABELS:
+            return False
+        has_name, has_corner = sample[3].startswith(pickle.SHORT_BINUNICODE), len(sample[6]) > len(b"j....")
+        pattern = _item_pattern(labels, _NAME if has_name else _RECALL, _CORNER if has_corner else _RECALL)
+        matches = list(pattern.finditer(self.data, self.position, self.position + _BATCH_BYTES))
+        if matches[-1][1] is None:
+            matches.pop()
+        self.position = matches[-1].end()
+        self._take_items(*zip(*map(re.Match.groups, matches), strict=True), has_name=has_name, has_corner=has_corner)
+        return True
+
+    def _take_items(self, *columns: Sequence[bytes], has_name: bool, has_corner: bool) -> None:
+        # Each item adds to the memo: its index and that one's fields, any new name and corner, and two objects more.
+        first, width = len(self.memo), 4 + has_name + 3 * has_corner
+        self.memo += repeat(_NOT_KEPT, width * len(columns[0]))
+        names = list(map(self._texts.__getitem__, columns[0])) if has_name else []
+        corners = list(map(self._corners.__getitem__, columns[1])) if has_corner else []
+        if has_name:
+            self.memo[first + 2 :: width] = names
+        if has_corner:
+            self.memo[first + 4 + has_name :: width] = corners
+        self._items.extend(
+            names or map(self._texts.__getitem__, columns[0]),
+            corners or map(self._corners.__getitem__, columns[1]),
+            list(map(self._texts.__getitem__, columns[2])),
+            _numbers(columns[3]),
+            _numbers(columns[4]),
+        )

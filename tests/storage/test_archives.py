@@ -1,0 +1,79 @@
+"""Checkpoints inside archives and on a web server, read by many threads."""
+
+import shutil
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+import fsdpconv
+from tests.support.common import assert_same, read_folder, save_dcp
+
+
+def weights(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {f"layers.{n}.weight": torch.rand(300, 1000, generator=generator) for n in range(12)}
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_one_path_in_two_archives(kind):
+    urls = []
+    for seed in range(2):
+        save_dcp(weights(seed), f"{seed}/ckpt", single_file_per_rank=False)
+        urls.append(f"{kind}://ckpt::{shutil.make_archive(str(seed), kind, str(seed), 'ckpt')}")
+    fsdpconv.convert(urls[0], "out", threads=16, no_crc=True)
+    assert_same(read_folder("out"), weights(0))
+    assert not fsdpconv.diff(*urls).equal
+
+
+class Handler(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        path = Path(self.path.strip("/"))
+        self.server.asked.append(self.path)
+        if any(self.path.rstrip("/").endswith(name) for name in self.server.closed):
+            return self.send_error(403)
+        if "Range" not in self.headers or not path.is_file():
+            return super().do_GET()
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.send_response(206)
+        self.send_header("Content-Length", str(last + 1 - first))
+        self.end_headers()
+        self.wfile.write(path.read_bytes()[first : last + 1])
+
+    def do_HEAD(self):
+        is_closed = any(self.path.rstrip("/").endswith(name) for name in self.server.closed)
+        return self.send_error(403) if is_closed else super().do_HEAD()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def web(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.url, server.closed, server.asked = f"http://127.0.0.1:{server.server_port}", [], []
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+def test_a_folder_with_an_index_page(web):
+    save_dcp(weights(0))
+    fsdpconv.convert(f"{web.url}/ckpt", "out")
+    assert_same(read_folder("out"), weights(0))
+
+
+def test_a_file_in_a_closed_folder_and_a_closed_file(web):
+    Path("ckpt").mkdir()
+    torch.save(weights(0), "ckpt/model.pt")
+    web.closed.append("ckpt")
+    fsdpconv.convert(f"{web.url}/ckpt/model.pt", "out")
+    assert_same(read_folder("out"), weights(0))
+    web.closed.append("model.pt")
+    web.asked.clear()
+    with pytest.raises(fsdpconv.SourceError, match=r"403.*denied"):
+        fsdpconv.convert(f"{web.url}/ckpt/model.pt", "second")
+    assert len(web.asked) == 1
