@@ -10,11 +10,13 @@ from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, So
 from fsdpconv.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from fsdpconv.api.average import average
     from fsdpconv.api.check import CheckReport, check
     from fsdpconv.api.conversion import Conversion
     from fsdpconv.api.convert import convert
     from fsdpconv.api.diff import Comparison, diff
-    from fsdpconv.api.inspect import Inspection, inspect
+    from fsdpconv.api.inspect import inspect
+    from fsdpconv.api.inspection import Inspection
     from fsdpconv.api.load import OpenCheckpoint, TensorHandle, load_state_dict, open_checkpoint
     from fsdpconv.api.push import Pushed, push
     from fsdpconv.api.to_torch import to_torch
@@ -26,7 +28,9 @@ else:
         "api.conversion": ("Conversion",),
         "api.convert": ("convert",),
         "api.diff": ("Comparison", "diff"),
-        "api.inspect": ("Inspection", "inspect"),
+        "api.inspect": ("inspect",),
+        "api.inspection": ("Inspection",),
+        "api.average": ("average",),
         "api.load": ("OpenCheckpoint", "TensorHandle", "load_state_dict", "open_checkpoint"),
         "pipeline.options": ("ReadOptions",),
         "api.push": ("Pushed", "push"),
@@ -60,6 +64,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "__version__",
+    "average",
     "check",
     "convert",
     "diff",

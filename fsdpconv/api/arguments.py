@@ -14,11 +14,10 @@ def check_threads(threads: int | None) -> None:
 
 
 def local_output(out: PathLike) -> Path:
-    if is_url(out) or not os.fspath(out):
-        raise UsageError(
-            f"OUT must be a local path, not {os.fspath(out)!r}. `fsdpconv push` uploads a folder to the Hub."
-        )
-    return Path(os.path.realpath(os.path.expanduser(out)))
+    path = os.fspath(out).removeprefix("file://")
+    if is_url(path) or not path:
+        raise UsageError(f"A local path is needed to write to, and not {path!r}.")
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def shard_size(given: int | str) -> int:

@@ -8,8 +8,9 @@ from fsdpconv.checks import integrity
 from fsdpconv.checks.finding import Finding
 from fsdpconv.checks.fragments import refuse_fragments
 from fsdpconv.checks.structure import LayoutAuthority, check_structure
-from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
+from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError, UsageError, missing_extra
 from fsdpconv.fit import verdict
+from fsdpconv.fit.authorities import is_installed
 from fsdpconv.fit.fit import Circumstances
 from fsdpconv.fit.search import Search
 from fsdpconv.model.config import Config
@@ -26,10 +27,14 @@ from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
 from fsdpconv.pipeline.stored import find_config
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.readers.wrappers import strip_wrappers
-from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.running.report import RunReport
+from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, spot_check
 from fsdpconv.text import size
+from fsdpconv.transforms.lora.methods import has_adapters
+
+_MOST_TEXT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -46,18 +51,32 @@ class CheckReport:
     warnings: list[str]
     verdict: str = ""
     """Which class opens the weights and how that was checked, or that it was not."""
+    run: RunReport | None = None
+    """None unless the model was asked to run, and did."""
 
 
 def check(
-    src: Sources, *, threads: int | None = None, progress: Progress | None = None, **reading: Unpack[ReadOptions]
+    src: Sources,
+    *,
+    run: bool = False,
+    text: PathLike | None = None,
+    prompt: str | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    **reading: Unpack[ReadOptions],
 ) -> CheckReport:
-    """Read every stored value and report damage, as `fsdpconv check` does. Raises if nothing can be read at all."""
+    """Read every stored value and report damage, as `fsdpconv check` does. Raises if nothing can be read at all.
+
+    With `run`, the file `text` or a `prompt`, the model is also run.
+    """
     options, notes = parse_options(reading), Notes()
     check_threads(threads)
     with OpenFiles() as open_files:
+        passage = None if text is None else open_files.place(text).open().read(0, _MOST_TEXT).decode(errors="replace")
         job = open_job(src, options, open_files, notes)
         examination = _Examination(job, ThreadPool(threads, progress, remote=open_files.has_remote))
         examination.run()
+        ran = examination.try_out(passage, prompt) if run or text is not None or prompt is not None else None
         findings = list(dict.fromkeys(examination.findings))
         open_files.require_unchanged()
         job.refuse_warnings()
@@ -72,6 +91,7 @@ def check(
         notes=notes.decisions,
         warnings=notes.warnings,
         verdict=examination.verdict,
+        run=ran,
     )
 
 
@@ -108,6 +128,28 @@ class _Examination:
             tensors |= {name: t for name, t in result.embedding.tensors.items() if name not in result.embedding.origins}
         self._keep_readable(tensors)
         self._check_values(stored, self._check_structure(result, stored))
+
+    def try_out(self, text: str | None, prompt: str | None) -> RunReport | None:
+        """Runs what a conversion would write, with any LoRA merged."""
+        job = replace(self._job, notes=Notes(quiet=True))
+        try:
+            if not is_installed("transformers"):
+                raise missing_extra("transformers", "that")
+            stored = steps.run(job, through=find_config)
+            if has_adapters(stored.tensors):
+                job = replace(job, options=replace(job.options, lora="merge"))
+            weights = steps.advance(stored, job, skip=steps.KEEPING_TIES)
+            from fsdpconv.running.trial import run_trial
+
+            report, findings = run_trial(weights, replace(job, notes=self._job.notes), text, prompt)
+        except UsageError:
+            raise
+        except Error as error:
+            self._job.notes.warn(f"The model was not run: {str(error).rstrip('.')}.")
+            self.not_checked.append("the model's output, since it could not be run")
+            return None
+        self.findings += findings
+        return report
 
     def _cut(self, weights: Weights) -> Weights | None:
         try:

@@ -23,6 +23,17 @@ class WrittenFile:
 
 
 @dataclass(frozen=True)
+class StepOutcome:
+    step: int
+    source: str
+    output: str
+    status: str
+    """`converted`, `skipped` as done before, `unfinished` by the trainer, `awaited` from other workers, or `failed`."""
+    message: str
+    """The verdict, or why it was not converted."""
+
+
+@dataclass(frozen=True)
 class Conversion:
     """What a conversion wrote, or with `dry_run` would write."""
 
@@ -45,6 +56,8 @@ class Conversion:
     """For a worker that was not the last: the parts that had not finished when it did."""
     verdict: str = ""
     """Which class opens the result and how that was checked, or that it was not."""
+    steps: list[StepOutcome] = field(default_factory=list)
+    """For `step="all"`, where the counts are the totals of the steps that were converted."""
 
 
 def summarise(

@@ -14,7 +14,8 @@ from fsdpconv.pipeline.adapter import hold_adapter_against_model
 from fsdpconv.pipeline.fitting import hold_against_model
 from fsdpconv.pipeline.flat import cut_flat_parameters
 from fsdpconv.pipeline.job import Job, open_job
-from fsdpconv.pipeline.options import ReadOptions, parse_options
+from fsdpconv.pipeline.options import ReadOptions, parse_options, source_list
+from fsdpconv.pipeline.runs import Run
 from fsdpconv.pipeline.ties import Groups, tied_groups
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles, PathLike
@@ -58,8 +59,11 @@ def diff(
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("--atol and --rtol cannot be negative.")
     with OpenFiles() as open_files:
-        job_a = open_job(a, replace(options, key=key_a or options.key), open_files, notes)
-        job_b = open_job(b, replace(options, key=key_b or options.key), open_files, notes)
+        # --step is for whichever sides are runs.
+        runs = [options.step is not None and bool(Run.at(source_list(side), None).steps) for side in (a, b)]
+        step_a, step_b = (options.step if is_run or not any(runs) else None for is_run in runs)
+        job_a = open_job(a, replace(options, key=key_a or options.key, step=step_a), open_files, notes)
+        job_b = open_job(b, replace(options, key=key_b or options.key, step=step_b), open_files, notes)
         stored_a, stored_b = (steps.run(job, through=cut_flat_parameters) for job in (job_a, job_b))
         side_a, side_b = _finished(stored_a, job_a, stored_b), _finished(stored_b, job_b, stored_a)
         first, second = _with_tied_copies(side_a, side_b.tensors), _with_tied_copies(side_b, side_a.tensors)

@@ -1,16 +1,18 @@
 """inspect."""
 
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Unpack
 
 from fsdpconv.api.arguments import local_output
+from fsdpconv.api.inspection import Inspection, StepInfo, SubtreeInfo, TensorInfo, UnitInfo
 from fsdpconv.checks.integrity import UnrelatedCopiesError
-from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError
+from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError, UsageError
 from fsdpconv.flat.units import is_flat
 from fsdpconv.model.base_hints import named_base
 from fsdpconv.names.naming import PUBLISHED
@@ -20,7 +22,8 @@ from fsdpconv.pipeline.flat import cut_flat_parameters, find_flat_parameters, in
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.lora import apply_lora, confirm_lora
 from fsdpconv.pipeline.naming import recognise_names
-from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options, source_list
+from fsdpconv.pipeline.options import Options, ReadOptions, Sources, parse_options, source_list
+from fsdpconv.pipeline.runs import Run, State
 from fsdpconv.pipeline.stored import find_config, select_subtree
 from fsdpconv.pipeline.ties import tied_groups
 from fsdpconv.pipeline.weights import Kind, Weights
@@ -37,66 +40,46 @@ from fsdpconv.writers.sinks.local import disk
 _MOST_PROBLEMS = 20
 
 
-@dataclass(frozen=True)
-class TensorInfo:
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    bytes: int
-    pieces: int
-    readable: bool
-
-
-@dataclass(frozen=True)
-class SubtreeInfo:
-    key: str
-    tensors: int
-    bytes: int
-    values: int
-
-
-@dataclass(frozen=True)
-class UnitInfo:
-    """An FSDP1 unit: one flat parameter."""
-
-    path: str
-    dtype: str
-    elements: int
-    shards: int
-
-
-@dataclass
-class Inspection:
-    source: str
-    format: str
-    files: int
-    ranks: int | None
-    subtrees: list[SubtreeInfo]
-    key: str | None = None
-    """Where the weights are; None if that is not settled."""
-    parameters: int = 0
-    bytes: int = 0
-    dtypes: dict[str, int] = field(default_factory=dict)
-    """Parameters of each dtype."""
-    tensors: list[TensorInfo] = field(default_factory=list)
-    units: list[UnitInfo] = field(default_factory=list)
-    ok: bool = True
-    problems: list[str] = field(default_factory=list)
-    needs: list[str] = field(default_factory=list)
-    """What a conversion would ask for, of a checkpoint that may well be sound."""
-    not_checked: list[str] = field(default_factory=list)
-    command: str | None = None
-    verdict: str = ""
-    """What a conversion would end with: which class opens the result, and how that was checked."""
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    trainer: str | None = None
-    """Who saved it, where that is recognised."""
-
-
 def inspect(src: Sources, *, save_layout: PathLike | None = None, **reading: Unpack[ReadOptions]) -> Inspection:
     """Describe a checkpoint without reading its weights. Damage is in the result, unless nothing opens at all."""
-    options, notes = parse_options(reading), Notes()
+    options = parse_options(reading)
+    if options.step != "all":
+        return _inspect(src, options, Notes(), save_layout)
+    if save_layout is not None:
+        raise UsageError("--save-layout is for one step. Choose it with --step latest or --step N.")
+    return _inspect_run(source_list(src), options)
+
+
+def _inspect_run(sources: list[str], options: Options) -> Inspection:
+    run = Run.at(sources, options.key)
+    run.require_steps()
+    rows: list[StepInfo] = []
+    latest = None
+    for step, (state, reason) in run.newest_first():
+        with OpenFiles() as files:
+            row = StepInfo(step.number, str(run.places(step, files)[0]), state.value, problem=reason or None)
+        try:
+            report = (
+                _inspect(sources, replace(options, step=step.number), Notes(quiet=latest is not None), None)
+                if state is State.WHOLE
+                else None
+            )
+        except Error as error:
+            report, row = None, replace(row, problem=str(error))
+        if report:
+            row = replace(
+                row, format=report.format, ranks=report.ranks, parameters=report.parameters, bytes=report.bytes
+            )
+            row = row if report.ok else replace(row, state=State.DAMAGED.value, problem=report.problems[0])
+            latest = latest or (report if report.ok else None)
+        rows.insert(0, row)
+    problems = [f"{row.source}: {row.problem}" for row in rows if row.state == State.DAMAGED.value]
+    summary = latest or Inspection(sources[0], "", 0, None, [])
+    command = summary.command and re.sub(r" --step [0-9]+", " --step all", summary.command)
+    return replace(summary, source=sources[0], steps=rows, problems=problems, ok=not problems, command=command)
+
+
+def _inspect(src: Sources, options: Options, notes: Notes, save_layout: PathLike | None) -> Inspection:
     with OpenFiles() as open_files:
         job = replace(open_job(src, options, open_files, notes), reads_weights=False)
         checkpoint = job.checkpoint

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from fsdpconv.checks.integrity import require_agreeing_copies
 from fsdpconv.errors import UnsupportedError
-from fsdpconv.notes import Notes
+from fsdpconv.notes import LOG, Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.job import Job, open_job
@@ -33,6 +33,12 @@ def _to_torch(name: str, lazy: LazyTensor) -> torch.Tensor:
     if lazy.numel:
         lazy.fill_all(tensor.view(-1).view(torch.uint8).numpy().data)
     return tensor
+
+
+def _warn_of_partial_reads(open_files: OpenFiles) -> None:
+    """The loaders have no result to put a note in."""
+    if open_files.ledger.bytes_in_part:
+        LOG.warning("%s", open_files.ledger.describe_partial_reads())
 
 
 class TensorHandle:
@@ -86,6 +92,7 @@ class OpenCheckpoint(Mapping[str, TensorHandle]):
         return len(self._handles)
 
     def close(self) -> None:
+        _warn_of_partial_reads(self._open_files)
         self._open_files.close()
 
     def __enter__(self) -> OpenCheckpoint:
@@ -122,7 +129,8 @@ def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, t
         loaded = map_fetching(
             pool, lambda name: _to_torch(name, tensors[name]), list(tensors), lambda name: whole(tensors[name])
         )
-        open_files.ledger.finish()
+        open_files.ledger.finish(at_any_cost=not open_files.has_remote)
+        _warn_of_partial_reads(open_files)
         open_files.require_unchanged()
     warn_of_overflow(tensors, job.notes)
     job.refuse_warnings()

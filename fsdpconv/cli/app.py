@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from fsdpconv.cli import commands
-from fsdpconv.cli.options import Command, Parameter
+from fsdpconv.cli import commands, quick
+from fsdpconv.cli.options import OTHER, USUAL, Command, Parameter
 from fsdpconv.errors import UsageError
 from fsdpconv.tensors import kernels
 from fsdpconv.version import VERSION
@@ -24,7 +25,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Convert PyTorch FSDP checkpoints to Hugging Face safetensors, without a GPU or the model's worth of memory.
+    """Convert what a trainer left to Hugging Face safetensors, without a GPU or the model's worth of memory.
 
     \b
     Examples:
@@ -56,6 +57,24 @@ def _callback(command: Command) -> Callable[..., None]:
     return callback
 
 
+def _with_grouped_help(command: Command) -> type[TyperCommand]:
+    class Grouped(TyperCommand):
+        def collect_usage_pieces(self, ctx: Any) -> list[str]:
+            return [command.arguments, "[OPTIONS]"]
+
+        def format_options(self, ctx: Any, formatter: Any) -> None:
+            sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], USUAL: []}
+            for each in sorted(command.parameters, key=lambda each: each.group == OTHER):
+                term = each.shown if each.positional else f"{each.flag} {each.metavar or ''}".rstrip()
+                sections.setdefault("Arguments" if each.positional else each.group, []).append((term, each.help))
+            sections[OTHER].append(("-h, --help", "Show this help."))
+            for heading, rows in sections.items():
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+    return Grouped
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         pretty_exceptions_enable=False,
@@ -64,7 +83,8 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     for name in commands.NAMES:
-        app.command(name)(_callback(commands.load(name)))
+        command = commands.load(name)
+        app.command(name, cls=_with_grouped_help(command), short_help=command.summary)(_callback(command))
     return app
 
 
@@ -72,10 +92,15 @@ def run_app(arguments: list[str]) -> int:
     """The exit status. What typer finds wrong with the command line is raised as our own error."""
     # typer does not export its usage error, whose home differs between its releases.
     usage_error: Any = typer.BadParameter.__base__
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in commands.NAMES:
+        raise UsageError(commands.describe_unknown(arguments[0]))
     try:
         return int(build_app()(arguments, prog_name="fsdpconv", standalone_mode=False) or 0)
     except typer.Abort:
         raise KeyboardInterrupt from None
     except usage_error as error:
         command = error.ctx.command_path if error.ctx else "fsdpconv"
-        raise UsageError(f"{error.format_message().rstrip('.')}. See `{command} --help`.") from None
+        message = error.format_message().rstrip(".")
+        if message.startswith("Missing argument") and arguments[0] in commands.NAMES:
+            message = quick.describe_missing(commands.load(arguments[0]), arguments[1:]) or message
+        raise UsageError(f"{message}. See `{command} --help`.") from None

@@ -1,20 +1,22 @@
 from typing import Any
 
 from fsdpconv.api.check import CheckReport, check
-from fsdpconv.cli.options import JSON, READING, SOURCE, THREADS, Command
+from fsdpconv.cli.options import JSON, READING, SOURCE, THREADS, Command, Parameter
 from fsdpconv.cli.output import say, say_json, say_notes
 from fsdpconv.cli.progress import progress_bar
+from fsdpconv.running.report import RunReport
 from fsdpconv.text import plural, size, some
 
 _MOST_OF_A_KIND = 3
 
 
-def run(*, json: bool = False, **arguments: Any) -> int:
+def examine(*, json: bool = False, **arguments: Any) -> int:
     """Read the values and report damage. Exits 1 if there is any.
 
     \b
-    Example:
+    Examples:
       fsdpconv check checkpoint-500 --model Qwen/Qwen3-8B
+      fsdpconv check out --model Qwen/Qwen3-8B --run --prompt "Who are you?"
     """
     with progress_bar("Reading") as progress:
         report = check(progress=progress, **arguments)
@@ -37,8 +39,27 @@ def _render(report: CheckReport) -> None:
         say(f"Not checked: {item.rstrip('.')}.")
     if report.verdict and not report.verdict.startswith("Not checked"):
         say(report.verdict)
-    verdict = "No damage found" if report.ok else "Damaged"
+    if report.run:
+        _render_run(report.run)
+    kinds = {finding.kind for finding in report.findings if finding.severity == "damage"}
+    verdict = (
+        "No damage found" if report.ok else "Does not fit the model" if kinds <= {"missing", "shape"} else "Damaged"
+    )
     say(f"{verdict}: read {plural(report.tensors, 'tensor')} ({size(report.bytes)}) of {report.source}.")
 
 
-COMMAND = Command(run, (SOURCE, *READING, THREADS, JSON))
+def _render_run(run: RunReport) -> None:
+    base = "" if run.base_loss is None else f", and the base model {run.base_loss:.2f}"
+    say(f"Loss {run.loss:.2f} on {plural(run.tokens, 'token')}. Chance gives {run.chance:.2f}{base}.")
+    if run.parting_layer:
+        say(f"The hidden states first part widely from the base model's at {run.parting_layer}.")
+    if run.continuation is not None:
+        say(f"{run.prompt!r} is continued with {run.continuation!r}")
+
+
+_RUNNING = (
+    Parameter("run", bool, "Also run the model on a passage, and report its loss."),
+    Parameter("text", str, "Run it on this file's text, and not on the built-in passage.", "FILE"),
+    Parameter("prompt", str, "Run it, and show how it continues this.", "TEXT"),
+)
+COMMAND = Command(examine, (SOURCE, *_RUNNING, *READING, THREADS, JSON))

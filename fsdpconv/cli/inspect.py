@@ -3,7 +3,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from fsdpconv.api.inspect import Inspection, TensorInfo, inspect
+from fsdpconv.api.inspect import inspect
+from fsdpconv.api.inspection import Inspection, TensorInfo
 from fsdpconv.cli.options import JSON, READING, SOURCE, Command, Parameter
 from fsdpconv.cli.output import say, say_json, say_notes, table
 from fsdpconv.text import natural, number_ranges, plural, size
@@ -23,9 +24,36 @@ def run(*, tensors: bool = False, json: bool = False, **arguments: Any) -> int:
     report = inspect(**arguments)
     if json:
         say_json(report)
+    elif report.steps:
+        _render_steps(report)
     else:
         _render(report, tensors)
     return 0 if report.ok else 1
+
+
+def _render_steps(report: Inspection) -> None:
+    trainer = f", from {report.trainer}" if report.trainer else ""
+    say(f"{report.source}: {plural(len(report.steps), 'step')}{trainer}")
+    say()
+    rows = [
+        (
+            s.step,
+            s.state,
+            s.format,
+            s.ranks or "",
+            *((f"{s.parameters:,}", size(s.bytes)) if s.format else ("", "")),
+            s.source,
+        )
+        for s in report.steps
+    ]
+    table([("step", "state", "format", "ranks", "parameters", "size", "path"), *rows], right=[0, 3, 4, 5])
+    say()
+    for step in report.steps:
+        if step.problem:
+            say(f"Step {step.step}: {step.problem}", label="damage" if step.state == "damaged" else "note")
+    if report.command:
+        say("To convert:")
+        say(f"  {report.command}", wrap=False)
 
 
 def _render(report: Inspection, every_tensor: bool) -> None:
@@ -50,7 +78,7 @@ def _render(report: Inspection, every_tensor: bool) -> None:
     say()
     say_notes(report.notes)
     for problem in report.problems:
-        say(problem, label="damage")
+        say(problem, label="problem")
     for need in report.needs:
         say(need, label="needs")
     if report.ok:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+USUAL, RESULT, OTHER = "Usual options", "The result", "Other options"
+
 
 class Parameter(NamedTuple):
     name: str
@@ -12,10 +14,17 @@ class Parameter(NamedTuple):
     help: str
     metavar: str | None = None
     positional: bool = False
+    group: str = USUAL
+    """Its heading in the help."""
 
     @property
     def flag(self) -> str:
         return f"--{self.name.replace('_', '-')}"
+
+    @property
+    def shown(self) -> str:
+        """An argument, as the usage line has it."""
+        return f"{self.metavar}{'...' if self.kind is list else ''}"
 
 
 class Command(NamedTuple):
@@ -24,34 +33,78 @@ class Command(NamedTuple):
     run: Callable[..., int]
     parameters: tuple[Parameter, ...]
 
+    @property
+    def arguments(self) -> str:
+        return " ".join(parameter.shown for parameter in self.parameters if parameter.positional)
+
+    @property
+    def summary(self) -> str:
+        return f"{(self.run.__doc__ or '').partition('.')[0]}."
+
 
 Arguments = dict[str, Any]
 
+
+def grouped(heading: str, *parameters: Parameter) -> tuple[Parameter, ...]:
+    return tuple(parameter._replace(group=heading) for parameter in parameters)
+
+
 SOURCE = Parameter(
-    "src", list, "What the trainer left: a folder, a file or a URL. Several are parts of one.", "SRC", True
+    "src",
+    list,
+    "What the trainer left: a folder, a file, a URL or a Hub id. Several are the parts of one.",
+    "SRC",
+    True,
 )
-JSON = Parameter("json", bool, "Print the result as JSON.")
-THREADS = Parameter("threads", int, "Default: 2 to 8, by cores; 16 for a URL.", "N")
+OUT = Parameter("out", str, "The folder to write, or a URL such as s3://bucket/model.", "OUT", True)
 DRY_RUN = Parameter("dry_run", bool, "Print the plan and write nothing.")
-FSYNC = Parameter("fsync", bool, "Flush to disk, so that the result survives power loss.")
+JSON = Parameter("json", bool, "Print the result as JSON.", group=OTHER)
+THREADS = Parameter("threads", int, "How many to work with. Default: 2 to 8, by cores; 16 for a URL.", "N", group=OTHER)
+FSYNC = Parameter("fsync", bool, "Flush to disk, so that the result survives power loss.", group=RESULT)
+SHARD_SIZE = Parameter("max_shard_size", str, "The largest file, such as 500MiB. Default: 5GB.", "SIZE", group=RESULT)
 READING = (
-    Parameter("model", str, "Base model: config, tokenizer and parameter order.", "DIR|HUB_ID"),
-    Parameter("tokenizer", str, "The trained tokenizer and chat template, ahead of all others.", "DIR|HUB_ID"),
-    Parameter("set_config", list, "Change config.json; null removes a field. Repeatable.", "KEY=JSON"),
+    Parameter("model", str, "The base model, for its config and tokenizer.", "DIR|HUB_ID"),
+    Parameter("dtype", str, "Cast to bf16, fp16 or fp32. Default: as stored.", "TYPE"),
+    Parameter("step", str, "Which of a run's checkpoints to take.", "latest|N|all"),
     Parameter("strict", bool, "Refuse if there is any warning."),
-    Parameter("layout", str, "For flat parameters: model.py:build, a state dict, or JSON.", "X"),
-    Parameter("key", str, "Dotted sub-tree, such as ema. Default: the model's weights.", "PATH"),
-    Parameter("include", list, "Keep only these tensors. Repeatable.", "GLOB"),
-    Parameter("exclude", list, "Leave these tensors out. Repeatable.", "GLOB"),
-    Parameter("rename", list, "OLD is a regular expression. Repeatable.", "OLD=NEW"),
-    Parameter("names", str, "Default: hub, the names of published checkpoints.", "hub|stored"),
-    Parameter("trainer", str, "Whose names the checkpoint has, such as gpt-fast. Default: recognised.", "NAME"),
-    Parameter("lora", str, "auto (default), merge, adapter or keep.", "MODE"),
-    Parameter("lora_config", str, "The training run's adapter_config.json.", "FILE"),
-    Parameter("lora_alpha", float, "The training run's lora_alpha.", "N"),
-    Parameter("dtype", str, "bf16, fp16 or fp32. Default: as stored.", "TYPE"),
-    Parameter("keep_fp32", list, "Do not cast these tensors. Repeatable.", "GLOB"),
-    Parameter("fill_missing", bool, "Take absent tensors from --model."),
-    Parameter("no_crc", bool, "Copy without checking the stored CRCs."),
-    Parameter("trust_remote_code", bool, "Run the model code that a config's auto_map names."),
+    *grouped(
+        "The model",
+        Parameter("tokenizer", str, "The trained tokenizer and chat template, ahead of all others.", "DIR|HUB_ID"),
+        Parameter("set_config", list, "Change config.json; null removes a field. Repeatable.", "KEY=JSON"),
+        Parameter("trainer", str, "Whose names the checkpoint has, such as gpt-fast. Default: recognised.", "NAME"),
+        Parameter("names", str, "Default: hub, the names of published checkpoints.", "hub|stored"),
+        Parameter("layout", str, "For flat parameters: model.py:build, a state dict, or JSON.", "X"),
+        Parameter("trust_remote_code", bool, "Run the model code that a config's auto_map names."),
+    ),
+    *grouped(
+        "Choosing tensors",
+        Parameter("key", str, "The part of the checkpoint to read, such as ema. Default: the weights.", "PATH"),
+        Parameter("include", list, "Keep only these tensors. Repeatable.", "GLOB"),
+        Parameter("exclude", list, "Leave these tensors out. Repeatable.", "GLOB"),
+        Parameter("rename", list, "Rename tensors. OLD is a regular expression. Repeatable.", "OLD=NEW"),
+        Parameter("fill_missing", bool, "Take absent tensors from --model."),
+        Parameter("keep_fp32", list, "Do not cast these tensors. Repeatable.", "GLOB"),
+    ),
+    *grouped(
+        "LoRA",
+        Parameter("lora", str, "What to do with it: auto (default), merge, adapter or keep.", "MODE"),
+        Parameter("lora_config", str, "The training run's adapter_config.json.", "FILE"),
+        Parameter("lora_alpha", float, "The training run's lora_alpha.", "N"),
+    ),
+    Parameter("no_crc", bool, "Copy without checking the stored CRCs.", group=OTHER),
+)
+WRITING = (
+    Parameter("overwrite", bool, "Replace the model that OUT holds."),
+    DRY_RUN,
+    SHARD_SIZE,
+    Parameter("verify", bool, "Read the result back before the commit.", group=RESULT),
+    FSYNC,
+    *grouped(
+        "Restarting, and many machines",
+        Parameter("resume", bool, "Keep the finished shards of a killed run."),
+        Parameter("part", str, "Be worker I of N, counted from 0.", "I/N"),
+        Parameter("distributed", bool, "Take I/N from torchrun, srun or mpirun."),
+    ),
+    THREADS,
+    JSON,
 )

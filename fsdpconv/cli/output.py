@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 JSON_VERSION = 1
-_COLOURS = {"error": "1;31", "damage": "1;31", "warning": "1;33"}
+_COLOURS = {"error": "1;31", "damage": "1;31", "problem": "1;31", "warning": "1;33"}
 # Our own messages break lines only before an indented list.
 _UNSAFE = re.compile(r"\n(?!  )|[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -62,7 +62,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return sys.float_info.max if isinstance(value, float) and math.isinf(value) else value  # JSON has no infinity.
+    is_finite = not isinstance(value, float) or math.isfinite(value)
+    return value if is_finite else sys.float_info.max  # JSON has neither infinity nor NaN.
 
 
 def say_json(result: object) -> None:

@@ -31,3 +31,13 @@ def parse(command: Command, words: list[str]) -> Arguments | None:
         return None
     values = [loose[:several] if positionals[0].kind is list else loose[0], *loose[several:]]
     return given | {parameter.name: value for parameter, value in zip(positionals, values, strict=True)}
+
+
+def describe_missing(command: Command, words: list[str]) -> str | None:
+    """typer fills the arguments from the end, and so blames the first one for the absence of the last."""
+    wanted = [parameter.metavar for parameter in command.parameters if parameter.positional]
+    for count in range(1, len(wanted) + 1):
+        if parse(command, [*words, *["_"] * count]) is not None:
+            absent = " and ".join(map(str, wanted[-count:]))
+            return f"{absent} {'is' if count == 1 else 'are'} missing: the command takes {command.arguments}"
+    return None

@@ -1,6 +1,6 @@
 """What a conversion prints at its end."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from fsdpconv.api.conversion import Conversion
 from fsdpconv.cli.output import say, say_json, say_notes, table
@@ -10,6 +10,9 @@ from fsdpconv.text import number_ranges, plural, size, some
 def report(result: Conversion, as_json: bool) -> None:
     if as_json:
         say_json(result)
+        return
+    if result.steps:
+        _say_steps(result)
         return
     say(f"Read {result.source} ({result.format}{f', key {result.key}' if result.key else ''}).")
     say_notes(result.notes)
@@ -24,6 +27,17 @@ def report(result: Conversion, as_json: bool) -> None:
     _say_outcome(result)
     if result.verdict:
         say(result.verdict)
+
+
+def _say_steps(result: Conversion) -> None:
+    say_notes(result.notes)
+    for change in result.config_changes:
+        say(change, label="config.json")
+    for step in result.steps:
+        done = f"{'would write' if result.dry_run else 'wrote'} {step.output}"
+        say(f"Step {step.step}: {done if step.status == 'converted' else step.status}. {step.message}".rstrip())
+    counts = Counter(step.status for step in result.steps)
+    say(f"{plural(len(result.steps), 'step')}: {', '.join(f'{count} {status}' for status, count in counts.items())}.")
 
 
 def _say_outcome(result: Conversion) -> None:

@@ -16,20 +16,15 @@ class Hasher:
     """Puts one pickle's items into its dicts and sets."""
 
     def __init__(self, pickle_size: int) -> None:
-        self._characters = limits.NESTING * pickle_size
         self._seconds = _SPARE_SECONDS + _SECONDS_A_BYTE * pickle_size
 
     def update(self, container: Any, items: Sequence[Any]) -> None:
         """For a dict, the items are keys and values in turn."""
         is_set = type(container) is set
         keys = items if is_set else items[::2]
-        try:
-            self._characters -= sum(map(str.__len__, keys))  # Python salts a string's hash, so none can be aimed.
-            checked: Iterable[Any] = keys
-        except TypeError:
-            checked = self._timed(keys)
-        if self._characters < 0:
-            raise ValueError("its keys are far longer than it is")
+        # Python salts a string's hash, so none can be aimed.
+        are_names = {str}.issuperset(map(type, keys)) and max(map(len, keys), default=0) <= limits.NAME_LENGTH
+        checked = keys if are_names else self._timed(keys)
         container.update(checked if is_set else zip(checked, items[1::2], strict=True))
 
     def _timed(self, keys: Sequence[Any]) -> Iterator[Any]:
@@ -50,7 +45,7 @@ def require_small_tuples(objects: Iterable[Any], most_items: int = limits.KEY_IT
     The unpickler sees to the keys that it uses. Whoever makes a key of another part of a pickle calls this first.
     """
     for _ in range(limits.NESTING):
-        tuples = [each for each in objects if type(each) is tuple]
+        tuples = [each for each in objects if type(each) in (tuple, frozenset)]
         most_items -= sum(map(len, tuples))
         if not tuples or most_items < 0:
             break

@@ -29,14 +29,14 @@ _COUNTED = dict.fromkeys(b"UC\x8a\x8c", 1) | dict.fromkeys(b"TXB\x8b", 4) | dict
 _LINES = dict.fromkeys(b"FILPSVgp", 1) | dict.fromkeys(b"ci", 2)
 _STOP, _FRAME, _EMPTY_SET, _LONG_PUT, _PUT = b".\x95\x8frp"
 
-# Each leaves `(container, items)` for persistent_load. NEWTRUE stands for a new dict, and NEWFALSE for a new set.
+# These hand over `(container, items)`, or the items and True, False or None for a new dict, set or frozenset.
 _HAND_OVER = pickle.TUPLE2 + pickle.BINPERSID
 _REPLACEMENTS = {
     pickle.SETITEM[0]: pickle.TUPLE2 + _HAND_OVER,
     pickle.SETITEMS[0]: pickle.TUPLE + _HAND_OVER,
     pickle.ADDITEMS[0]: pickle.TUPLE + _HAND_OVER,
     pickle.DICT[0]: pickle.TUPLE + pickle.NEWTRUE + _HAND_OVER,
-    pickle.FROZENSET[0]: pickle.TUPLE + pickle.NEWFALSE + _HAND_OVER,
+    pickle.FROZENSET[0]: pickle.TUPLE + pickle.NONE + _HAND_OVER,
     _EMPTY_SET: pickle.EMPTY_TUPLE + pickle.NEWFALSE + _HAND_OVER,
     _FRAME: b"",
 }

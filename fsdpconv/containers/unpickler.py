@@ -147,6 +147,9 @@ class _Builder:
         self._hasher.update(result, list(self._copied(items)))
         return result
 
+    def _frozenset(self, items: Any, _: Any = None) -> frozenset[Any]:
+        return frozenset(self._set(items))
+
     def find_class(self, module: str, name: str) -> Any:
         function: Callable[[Any, Any], Any]
         match module.replace("__builtin__", "builtins") if len(module) < limits.NAME_LENGTH else module, name:
@@ -157,7 +160,7 @@ class _Builder:
             case "collections", "defaultdict":
                 function = _empty
             case "builtins", "set" | "frozenset":
-                function = self._set
+                function = self._set if name == "set" else self._frozenset
             case "_codecs", "encode":
                 function = self._encode
             case "builtins", "getattr":
@@ -185,8 +188,8 @@ class _Builder:
             return first
         if second is True:
             return self.persistent_load(({}, first))
-        if second is False:
-            return self._set(first)
+        if second is False or second is None:
+            return self._set(first) if second is False else self._frozenset(first)
         if first == "module":  # Old files store a module's source code beside its class.
             return second if isinstance(second, type) else None
         self._storages.append(identifier)
@@ -209,7 +212,11 @@ class _Unpickler(pickle.Unpickler):
         """Most calls are for an object's few fields, which need no accounting."""
         try:
             container, items = identifier
-            if type(container) is dict and len(items) <= _FEW_ITEMS and len("".join(keys := items[::2])) < _SHORT_KEYS:
+            if (
+                type(container) is dict
+                and len(items) <= _FEW_ITEMS
+                and sum(map(str.__len__, keys := items[::2])) < _SHORT_KEYS
+            ):
                 container.update(zip(keys, items[1::2]))  # noqa: B905 - strict would double the time
                 return container
         except (TypeError, ValueError):

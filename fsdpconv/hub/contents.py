@@ -1,16 +1,13 @@
 """Which files of a folder are the model, once the folder is shown to be whole."""
 
-import shlex
-
 from fsdpconv.companions.collection import collect
 from fsdpconv.containers.safetensors_file import open_safetensors
-from fsdpconv.errors import DamagedError, Error, SourceError
+from fsdpconv.errors import DamagedError
 from fsdpconv.model import side_files
 from fsdpconv.model.base_model import published_weights, tensors_of
 from fsdpconv.model.embedder import MODULES, Embedder, find_embedder
 from fsdpconv.notes import Notes
 from fsdpconv.readers.finding.hints import is_named_as_by_product
-from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.series.file_names import is_i_of_n
@@ -22,16 +19,18 @@ from fsdpconv.writers.layouts.layout import (
     ADAPTER_CONFIG,
     DIFFUSERS_INDEX,
     DIFFUSERS_SINGLE,
-    SINGLE,
     is_weight_file,
 )
 
 CARD = "README.md"
 
 
+def is_converted(folder: Place) -> bool:
+    names = folder.listing()[1] if not folder.remote and folder.is_dir() else []
+    return any(is_weight_file(name) and ".safetensors" in name for name in names)
+
+
 def model_files(folder: Place, notes: Notes) -> list[str]:
-    if folder.remote or not folder.is_dir():
-        raise SourceError(f"{folder} is not a local folder.")
     listed = side_files.Folder(folder, str(folder), True)
     weights = _weights(folder, [name for name in listed.names if is_weight_file(name)])
     config, embedder = side_files.find_config([listed]), find_embedder([listed])
@@ -51,8 +50,6 @@ def model_files(folder: Place, notes: Notes) -> list[str]:
 
 
 def _weights(folder: Place, names: list[str]) -> list[str]:
-    if not any(".safetensors" in name for name in names):
-        raise _not_converted(folder)
     candidates = candidates_in(folder, names)
     for candidate in candidates:
         if problems := candidate.read().problems:
@@ -86,18 +83,6 @@ def _weights_of_modules(embedder: Embedder) -> list[str]:
         elif module.kind == "Dense":
             raise DamagedError(f"{embedder.home.label} lacks the weights of {module.path}. Convert it again.")
     return names
-
-
-def _not_converted(folder: Place) -> SourceError:
-    try:
-        locate([folder], Notes(quiet=True))
-    except SourceError:
-        return SourceError(f"{folder} holds no model: there is no {SINGLE}, index or adapter in it.")
-    except Error:
-        pass  # The conversion will say what is wrong with it.
-    return SourceError(
-        f"{folder} is not converted. Run `fsdpconv to-safetensors {shlex.quote(str(folder))} OUT`; push OUT."
-    )
 
 
 def _indexed_files(folder: Place, index: str) -> list[str]:

@@ -1,104 +1,127 @@
-"""One commit on the Hub, through huggingface_hub."""
+"""One commit on the Hub, through huggingface_hub. Files are sent one by one, and none shows before the commit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from fsdpconv.errors import Error, OutputError, UsageError
+from fsdpconv.errors import OutputError, UsageError
 from fsdpconv.hub.contents import CARD, model_card
+from fsdpconv.hub.errors import PASSING, explained, persistently
+from fsdpconv.hub.stale import stale_files
 from fsdpconv.notes import Notes
-from fsdpconv.text import some
-from fsdpconv.writers.layouts.layout import is_weight_file
+from fsdpconv.text import size, some
 
-_AGAIN = "Run the same command again: files that arrived are not sent twice."
+# The Hub's documented limits.
+_MOST_FILES = 10_000
+_LARGEST_FILE = 500 * 10**9
+_MOST_INLINE_BYTES = 10**9
+ADVISED_FILES = 100
 
 
-@dataclass
-class Upload:
-    folder: Path
-    files: list[str]
+@dataclass(frozen=True)
+class Target:
     repo_id: str
     public: bool
     revision: str | None
     create_pr: bool
     message: str
 
+    def validate(self) -> None:
+        from huggingface_hub.errors import HFValidationError
+        from huggingface_hub.utils import validate_repo_id
 
-def validate(repo_id: str) -> None:
-    from huggingface_hub.errors import HFValidationError
-    from huggingface_hub.utils import validate_repo_id
-
-    try:
-        validate_repo_id(repo_id)
-    except HFValidationError as error:
-        raise UsageError(f"{repo_id!r} is no repository id. It looks like my-name/my-model.") from error
+        try:
+            validate_repo_id(self.repo_id)
+        except HFValidationError as error:
+            raise UsageError(f"{self.repo_id!r} is no repository id. It looks like my-name/my-model.") from error
+        if self.create_pr and self.revision and self.revision.startswith("refs/pr/"):
+            raise UsageError("--revision names a pull request already, so leave out --create-pr.")
 
 
-def send(upload: Upload, notes: Notes) -> tuple[str, list[str]]:
-    """The URL of the result, and the files that were removed."""
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-
-    with _explained(upload.repo_id, None):
-        token = get_token()
-    if not token:
+def require_within_limits(sizes: Mapping[str, int]) -> None:
+    if len(sizes) > _MOST_FILES:
         raise OutputError(
-            "No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN to a token that can write."
+            f"The Hub takes {_MOST_FILES:,} files in a folder, and these are {len(sizes):,}. Raise --max-shard-size."
         )
-    api, revision = HfApi(token=token), upload.revision
-    with _explained(upload.repo_id, token):
-        created = api.create_repo(upload.repo_id, private=not upload.public, exist_ok=True)
-        if revision and revision != "main" and not revision.startswith("refs/"):
-            api.create_branch(created.repo_id, branch=revision, exist_ok=True)
-        existing = api.list_repo_files(created.repo_id, revision=revision)
-        # A stale model.safetensors would silently override the new index.
-        stale = sorted(name for name in existing if is_weight_file(name) and name not in upload.files)
-        if others := [name for name in existing if name.startswith("pytorch_model")]:
-            notes.warn(f"The repository also holds {some(others)}, which stay: they may be an older model.")
-        operations: list[CommitOperationAdd | CommitOperationDelete] = [CommitOperationDelete(name) for name in stale]
-        operations += [CommitOperationAdd(name, upload.folder / name) for name in upload.files]
-        if CARD not in upload.files and CARD not in existing:
-            operations.append(CommitOperationAdd(CARD, model_card(upload.files, created.repo_id)))
+    for name in (name for name in sizes if sizes[name] > _LARGEST_FILE):
+        raise OutputError(
+            f"{name} has {size(sizes[name])}, and the Hub takes {size(_LARGEST_FILE)}. Lower --max-shard-size."
+        )
+
+
+class Commit:
+    def __init__(self, target: Target, names: list[str], notes: Notes) -> None:
+        """Creates the repository and the branch. `names` are all the files that will be added."""
+        from huggingface_hub import HfApi, get_token
+
+        with explained(target.repo_id, None):
+            token = get_token()
+        if not token:
+            raise OutputError(
+                "No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN to a token that can write."
+            )
+        self._target, self._token, self._api, self._id = target, token, HfApi(token=token), target.repo_id
+        self._additions: list[Any] = []
+        self._inline_bytes = 0
+        self._repository = self._ask(self._api.create_repo, private=not target.public, exist_ok=True)
+        self._id = self._repository.repo_id
+        if target.revision and target.revision != "main" and not target.revision.startswith("refs/"):
+            self._ask(self._api.create_branch, branch=target.revision, exist_ok=True)
+        existing = self._ask(self._api.list_repo_files, revision=target.revision)
+        self.removed = stale_files(existing, names, notes)
+        if CARD not in names and CARD not in existing:
+            self.add({CARD: model_card(names, self._id)})
             notes.tell("Added a minimal model card.")
-        # Not upload_folder: it may split the work into commits, which leaves a mix of two models in between.
-        commit = api.create_commit(
-            created.repo_id, operations, commit_message=upload.message, revision=revision, create_pr=upload.create_pr
+
+    def _ask(self, method: Any, *arguments: Any, **options: Any) -> Any:
+        with explained(self._id, self._token):
+            return persistently(self._id, lambda: method(self._id, *arguments, **options))
+
+    def add(self, files: Mapping[str, bytes | Path]) -> None:
+        """Sends them, unless the Hub has them already. Afterwards they are no longer needed on disk."""
+        from huggingface_hub import CommitOperationAdd
+
+        with explained(self._id, self._token):
+            additions = [CommitOperationAdd(name, contents) for name, contents in files.items()]
+        target = self._target
+        self._ask(self._api.preupload_lfs_files, additions, revision=target.revision, create_pr=target.create_pr)
+        # The client would leave these out of the commit without a word, and has no public way to tell.
+        ignored = [each.path_in_repo for each in additions if getattr(each, "_should_ignore", False)]
+        if ignored := [name for name in ignored if name != CARD]:
+            raise OutputError(
+                f"The .gitignore of {self._id} covers {some(ignored)}, so the Hub would leave that out. Nothing was "
+                "committed. Take the pattern out of that file, and push again."
+            )
+        for each in additions:
+            if each.path_or_fileobj:  # The client empties what it has sent. The rest goes inside the commit.
+                self._inline_bytes += each.upload_info.size
+                if self._inline_bytes * 4 // 3 > _MOST_INLINE_BYTES:
+                    raise OutputError(f"The files that {self._id} keeps outside LFS are too large for one commit.")
+                with each.as_file() as opened:
+                    each.path_or_fileobj = opened.read()
+        self._additions += additions
+
+    def finish(self) -> str:
+        """The URL of the result."""
+        target = self._target
+        # A commit that timed out may have gone through. Another changes nothing, but would open a second request.
+        with explained(self._id, self._token):
+            commit = persistently(self._id, self._commit, (503,) if target.create_pr else PASSING)
+        branch = f"/tree/{target.revision}" if target.revision else ""
+        return str(commit.pr_url or f"{self._repository}{branch}")
+
+    def _commit(self) -> Any:
+        """Not upload_folder: it may split the work into commits, which leaves a mix of two models in between."""
+        from huggingface_hub import CommitOperationDelete
+
+        target = self._target
+        present = self._api.list_repo_files(self._id, revision=target.revision) if self.removed else []
+        deletions = [CommitOperationDelete(name) for name in self.removed if name in present]
+        return self._api.create_commit(
+            self._id,
+            [*deletions, *self._additions],
+            commit_message=target.message,
+            revision=target.revision,
+            create_pr=target.create_pr,
         )
-    return commit.pr_url or (f"{created}/tree/{revision}" if revision else str(created)), stale
-
-
-@contextmanager
-def _explained(repo_id: str, token: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:  # The client's classes, and its HTTP library, differ between its releases.
-        message = _explain(error, repo_id)
-        # Not chained: an HTTP library's exception can carry the request's headers.
-        raise OutputError(message.replace(token.strip(), "<token>") if token else message) from None
-
-
-def _explain(error: BaseException, repo_id: str) -> str:
-    causes = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-    status = next(filter(None, (getattr(getattr(cause, "response", None), "status_code", None) for cause in causes)), 0)
-    kinds = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
-    detail = " ".join(str(getattr(error, "server_message", None) or error).split())[:300]
-    if status == 401:
-        return "The Hub did not accept the token (401): it is wrong or has expired. Run `hf auth login` again."
-    if status in (403, 404):
-        return (
-            f"The token has no permission to write to {repo_id}, or there is no such namespace ({status}: {detail}). "
-            "Use a token with write access, and your own name or organisation."
-        )
-    if status == 429:
-        return f"The Hub's rate limit was reached (429). Wait a few minutes. {_AGAIN}"
-    if status >= 500:
-        return f"The Hub had a server error ({status}). {_AGAIN}"
-    if "OfflineMode" in kinds:
-        return "HF_HUB_OFFLINE is set, so the network cannot be used. Unset it to push."
-    if not status and any(word in kinds for word in ("Connect", "Timeout", "Transport", "Protocol")):
-        return f"Could not reach the Hub ({detail}). Check the network and any proxy. {_AGAIN}"
-    return f"The upload to {repo_id} failed: {detail} {_AGAIN}"

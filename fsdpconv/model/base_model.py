@@ -22,6 +22,7 @@ from fsdpconv.tensors.lazy import Tensors
 _WEIGHTS = re.compile(
     r"(diffusion_)?(pytorch_)?model(\.b?fp?16)?(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
 )
+_FILE = re.compile(r"\.(pt|pth|bin|ckpt|safetensors|distcp)$|/(checkpoint|global_step|step|iter)[-_]?[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,18 @@ def find_base(name: PathLike, open_files: OpenFiles, option: str = "--model") ->
     folder = hub.cache / hub.subfolder if hub.subfolder else hub.cache
     if hub.subfolder and not folder.is_dir():
         raise SourceError(
-            f"{option} {name} is no folder here, and {hub_id['repository']} on the Hub has no such folder."
+            f"{option} {name} is no folder here, and {hub_id['repository']} on the Hub has no such folder.".lstrip()
         )
     return BaseModel(name, folder, hub, hub.subfolder)
+
+
+def source_place(name: str, open_files: OpenFiles) -> Place:
+    """A checkpoint may be named by its Hub id too, unless the name begins as a local path does."""
+    place, hub_id = open_files.place(name), HUB_ID.fullmatch(name)
+    owner, slash, _ = name.partition("/")
+    if hub_id is None or not slash or os.path.lexists(owner) or _FILE.search(name):
+        return place
+    return find_base(name, open_files, "").files
 
 
 def published_weights(folder: Place) -> Candidate | None:

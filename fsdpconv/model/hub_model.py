@@ -8,7 +8,7 @@ from fsdpconv.errors import SourceError
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.storage.overlay import Overlay
-from fsdpconv.storage.retries import patiently, retried
+from fsdpconv.storage.retries import kinds_of, patiently, retried, status_of
 
 _STEP = r"[A-Za-z0-9][\w.-]*"
 # gpt2, Org/Model, Org/Pipeline/unet, Org/Model@refs/pr/3
@@ -63,11 +63,26 @@ def _download(name: re.Match[str], option: str) -> str:
     try:
         return patiently(name[0], request)
     except Exception as error:  # The client's classes differ between its releases.
-        reason = " ".join(str(error).split())[:200]
-        raise SourceError(
-            f"{option} {name[0]} is no folder here, and could not be fetched from the Hub ({reason}). "
-            "Check the spelling and the network; for a gated or private model, run `hf auth login`."
-        ) from error
+        raise SourceError(f"{option} {name[0]} does not exist as a folder, and {_cause(error)}".lstrip()) from error
     finally:
         if bars_were_on:
             enable_progress_bars()
+
+
+def _cause(error: Exception) -> str:
+    from huggingface_hub import constants
+
+    kinds, status = kinds_of(error), status_of(error)
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set and the cache does not have it. Unset that, or download the model first."
+    if "GatedRepo" in kinds:
+        return "on the Hub it is gated. Accept its terms on its page, and run `hf auth login`."
+    if "RevisionNotFound" in kinds:
+        return "the Hub has no such revision of it."
+    if "RepositoryNotFound" in kinds or status in (401, 404):
+        return "the Hub has no such model. Check the spelling; for a private one, run `hf auth login`."
+    if status == 403:
+        return "the Hub denies access to it (403). Check the token's permissions."
+    if status:
+        return f"the Hub answered with error {status}. Try again later."
+    return "the Hub could not be reached. Check the spelling, the network and any proxy."

@@ -36,8 +36,32 @@ def _offline() -> Iterator[None]:
         yield
 
 
-def build_model(name: str, config: Config, folder: Folder | None, *, trust_remote_code: bool) -> Any:
-    """`folder` is where the config's own code would be."""
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Buffers such as RoPE's frequencies are in no checkpoint, and must be computed."""
+    import torch
+
+    def moved(module: Any, name: str, parameter: Any) -> Any:
+        is_real = parameter is not None and not parameter.is_meta
+        return torch.nn.Parameter(parameter.detach().to("meta"), requires_grad=False) if is_real else parameter
+
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook(moved)
+    try:
+        yield
+    finally:
+        hook.remove()
+
+
+def _prepare_to_run(model: Any) -> None:
+    model.float()  # A config's dtype may have reached some parts.
+    if hasattr(model, "set_experts_implementation"):  # The others want the whole stack at once.
+        model.set_experts_implementation("eager")
+
+
+def build_model(
+    name: str, config: Config, folder: Folder | None, *, trust_remote_code: bool, to_run: bool = False
+) -> Any:
+    """`folder` is where the config's own code would be. A model that is `to_run` gets real buffers."""
     try:
         import transformers
     except ImportError as error:
@@ -46,9 +70,11 @@ def build_model(name: str, config: Config, folder: Folder | None, *, trust_remot
     import torch
 
     try:
-        with quietly(), torch.device("meta"):
+        with quietly(), _parameters_on_meta() if to_run else torch.device("meta"):
             model = _build(transformers, name, config, folder, trust_remote_code)
             model.tie_weights()
+            if to_run:
+                _prepare_to_run(model)
             return model
     except Error:
         raise

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from fsdpconv.errors import Error, UnsupportedError
+from fsdpconv.errors import Error, UnsupportedError, UsageError
 from fsdpconv.model import pipelines, side_files
-from fsdpconv.model.base_model import BaseModel, find_base
+from fsdpconv.model.base_model import BaseModel, find_base, source_place
 from fsdpconv.model.config import Config
 from fsdpconv.model.trainer_signs import trainer_of
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.options import Options, Sources, source_list
+from fsdpconv.pipeline.runs import Run, chosen_places
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.format import Candidate
@@ -85,14 +86,31 @@ class Job:
 
     def refuse_warnings(self) -> None:
         """For --strict. A job that writes calls this before it does, and again before it commits."""
-        if self.options.strict and self.notes.warnings:
-            count = plural(len(self.notes.warnings), "warning")
-            raise UnsupportedError(f"--strict refuses because of {count}. The first is: {self.notes.warnings[0]}")
+        refuse_warnings(self.options, self.notes)
 
 
-def open_job(sources: Sources, options: Options, open_files: OpenFiles, notes: Notes, out: Place | None = None) -> Job:
+def refuse_warnings(options: Options, notes: Notes) -> None:
+    if options.strict and notes.warnings:
+        count = plural(len(notes.warnings), "warning")
+        raise UnsupportedError(f"--strict refuses because of {count}. The first is: {notes.warnings[0]}")
+
+
+def open_job(sources: Sources, options: Options, open_files: OpenFiles, notes: Notes, out: str | None = None) -> Job:
     """Locate the checkpoint, and read its metadata. An earlier result in `out` is not taken for it."""
-    candidate = locate([open_files.place(path) for path in source_list(sources)], notes, options.key, out)
+    paths = source_list(sources)
+    if options.step == "all":
+        raise UsageError("--step all is for to-safetensors and inspect. Choose one with --step latest or --step N.")
+    if options.step is None:
+        places = [source_place(path, open_files) for path in paths]
+    else:
+        places = chosen_places(Run.at(paths, options.key, out), options.step, open_files, notes)
+    return open_job_at(places, options, open_files, notes, out)
+
+
+def open_job_at(
+    places: list[Place], options: Options, open_files: OpenFiles, notes: Notes, out: str | None = None
+) -> Job:
+    candidate = locate(places, notes, options.key, open_files.place(out) if out else None)
     checkpoint = candidate.read(notes)
     versions = tuple(sorted(repr(file.version) for file in open_files.files))
     return Job(options, open_files, notes, candidate, checkpoint, versions)

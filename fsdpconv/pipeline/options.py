@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal, TypedDict
@@ -44,6 +45,7 @@ class ReadOptions(TypedDict, total=False):
     strict: bool
     trainer: str | None
     no_crc: bool
+    step: int | str | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Options:
     strict: bool
     trainer: str | None
     no_crc: bool
+    step: int | str | None
+    """A number, `latest` or `all`."""
 
     @property
     def selects(self) -> bool:
@@ -81,7 +85,7 @@ class Options:
     def identity(self) -> tuple[object, ...]:
         """What these options add to a result's identity. Paths may be spelled differently on each machine."""
         without_paths = replace(self, model=None, layout=None, lora_config=None, tokenizer=None)
-        return astuple(replace(without_paths, dtype=None, strict=False, no_crc=False))
+        return astuple(replace(without_paths, dtype=None, strict=False, step=None))
 
     def as_words(self) -> list[str]:
         """The command-line options that give these."""
@@ -92,7 +96,7 @@ class Options:
                 words.append(flag)
             elif isinstance(value, tuple):
                 words += [word for item in value for word in (flag, item)]
-            elif value and value != _CHOICES.get(name, (None,))[0]:
+            elif (value or (name == "step" and value == 0)) and value != _CHOICES.get(name, (None,))[0]:
                 words += [flag, str(value)]
         return words
 
@@ -125,6 +129,14 @@ def _trainer(name: str | None) -> str | None:
     return name and name.lower()
 
 
+def _step(given: int | str | None) -> int | str | None:
+    if given is None or given in ("latest", "all"):
+        return given
+    if not re.fullmatch(r"[0-9]{1,18}", str(given)):
+        raise UsageError(f"--step must be latest, all or a step's number, not {given!r}.")
+    return int(given)
+
+
 def parse_options(given: ReadOptions) -> Options:
     if unknown := given.keys() - ReadOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {sorted(unknown)[0]!r}")
@@ -148,6 +160,7 @@ def parse_options(given: ReadOptions) -> Options:
         strict=given.get("strict", False),
         trainer=_trainer(given.get("trainer")),
         no_crc=given.get("no_crc", False),
+        step=_step(given.get("step")),
     )
     for setting in options.set_config:
         parse_setting(setting)

@@ -138,18 +138,21 @@ class Ledger:
         for blob, tally in list(self._tallies.items()):
             if at_any_cost or blob.size - tally.bytes_read <= max(_STEP, tally.bytes_read // 4):
                 self.complete(blob)
-            elif not blob.is_settled:
-                self.bytes_in_part += tally.bytes_read
-            self._tallies.pop(blob, None)
+            if blob.is_settled:
+                self._tallies.pop(blob, None)
+        self.bytes_in_part = sum(tally.bytes_read for tally in list(self._tallies.values()))
 
     def tell(self, notes: Notes) -> None:
         if self.bytes_without_crc:
             notes.tell(f"{size(self.bytes_without_crc)} of the source has no stored CRC, and so was not checked.")
         if self.bytes_in_part:
-            notes.tell(
-                f"{size(self.bytes_in_part)} was not checked, since its CRCs also cover much that was not needed. "
-                "--verify, or `fsdpconv check`, reads that too."
-            )
+            notes.tell(self.describe_partial_reads())
+
+    def describe_partial_reads(self) -> str:
+        return (
+            f"{size(self.bytes_in_part)} was not checked, since its CRCs also cover much that was not needed. "
+            "`fsdpconv check` reads that too."
+        )
 
 
 def mismatch(file: object) -> str:

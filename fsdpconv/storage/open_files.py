@@ -31,7 +31,7 @@ class OpenFiles:
         self._remote: RemoteFiles | None = None
 
     def place(self, location: PathLike) -> Place:
-        text = os.fspath(location)
+        text = os.fspath(location).removeprefix("file://")
         if not is_url(text):
             return LocalPlace(os.path.expanduser(text), self._local)
         if self._remote is None:
@@ -46,7 +46,7 @@ class OpenFiles:
 
     @property
     def has_remote(self) -> bool:
-        return self._remote is not None
+        return self._remote is not None and bool(self._remote.files)
 
     def local_statuses(self) -> list[os.stat_result]:
         return [file.status for file in self._local.files.values()]

@@ -40,6 +40,11 @@ def status_of(error: BaseException | None) -> int | None:
     return _answer(error)[0]
 
 
+def kinds_of(error: BaseException) -> str:
+    """The names of its classes and its causes', since the clients' classes differ between releases."""
+    return " ".join(kind.__name__ for each in _chain(error) for kind in type(each).__mro__)
+
+
 def is_forbidden(error: BaseException | None) -> bool:
     return any(isinstance(each, PermissionError) for each in _chain(error)) or status_of(error) in (401, 403)
 
@@ -70,13 +75,13 @@ def retried(label: str, request: Callable[[], _T]) -> _T:
     while True:
         try:
             return patiently(label, request)
-        except MemoryError:
+        except (MemoryError, SourceError):
             raise
         except Exception as error:
             # fsspec calls any file on a web server missing that it cannot get at.
             if isinstance(error, FileNotFoundError) and status_of(error) in (None, 404, 410):
                 raise
-            advice = _advice_if_hopeless(error)
+            advice = advice_if_hopeless(error)
             if advice or not delays:
                 reason = " ".join(str(error).split())[:200] or type(error).__name__
                 status = f" ({status_of(error)})" if status_of(error) else ""
@@ -85,7 +90,7 @@ def retried(label: str, request: Callable[[], _T]) -> _T:
             time.sleep(delays.pop(0))
 
 
-def _advice_if_hopeless(error: BaseException) -> str | None:
+def advice_if_hopeless(error: BaseException) -> str | None:
     if any("InvalidObjectState" in str(each) or "storage class" in str(each) for each in _chain(error)):
         return "The object is archived: restore it first."
     if is_forbidden(error) or "Credentials" in type(error).__name__:

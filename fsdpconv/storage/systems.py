@@ -34,6 +34,9 @@ def connect(url: str) -> tuple[System, str]:
         raise UnsupportedError(f"Cannot open {_shown(url)}: {error}.") from error
     except Exception as error:  # Archives and some servers are opened at once.
         raise SourceError(f"Cannot open {_shown(url)}: {str(error) or type(error).__name__}.") from error
+    # `tar cf run.tar .` puts ./ before every name.
+    if scheme == "tar" and not path.startswith(".") and any(name.startswith("./") for name in files.index):
+        path = f"./{path}"
     kinds = {"hf": _Hub, "http": _Web, "https": _Web, "file": System}
     kind = kinds.get(scheme, System if files.async_impl else _Serial)
     return kind(files, url, path), path.rstrip("/")
@@ -47,7 +50,7 @@ class System:
     keeps_listings = True
 
     def __init__(self, files: Any, url: str, path: str) -> None:
-        self._files = files
+        self.files = files
         # A path alone does not say on which host, or in which archive, it is.
         own, chained, rest = url.partition("::")
         own, path = own.rstrip("/"), path.rstrip("/")
@@ -55,10 +58,10 @@ class System:
         self._after = _shown(chained + rest)
 
     def url_of(self, path: str) -> str:
-        return (self._files.unstrip_protocol(path) if self._before is None else self._before + path) + self._after
+        return (self.files.unstrip_protocol(path) if self._before is None else self._before + path) + self._after
 
     def forget_listings(self) -> None:
-        self._files.invalidate_cache()
+        self.files.invalidate_cache()
 
     def may_change(self, path: str) -> bool:
         return True
@@ -81,20 +84,22 @@ class System:
     def fetch(self, path: str, start: int, stop: int) -> bytes:
         def request() -> bytes:
             data = self._range(path, start, stop)
-            if len(data) != stop - start:
+            if len(data) > stop - start:
+                raise SourceError(f"The server of {self.url_of(path)} does not send parts of files. Download it first.")
+            if len(data) < stop - start:
                 raise OSError(f"the server sent {len(data):,} bytes where {stop - start:,} were asked for")
             return data
 
         return retried(self.url_of(path), request)
 
     def _info(self, path: str) -> dict[str, Any]:
-        return dict(self._files.info(path))
+        return dict(self.files.info(path))
 
     def _entries(self, path: str) -> list[dict[str, Any]]:
-        return list(self._files.ls(path, detail=True))
+        return list(self.files.ls(path, detail=True))
 
     def _range(self, path: str, start: int, stop: int) -> bytes:
-        return bytes(self._files.cat_file(path, start=start, end=stop))
+        return bytes(self.files.cat_file(path, start=start, end=stop))
 
 
 class _Serial(System):
@@ -116,7 +121,7 @@ class _Serial(System):
     def _range(self, path: str, start: int, stop: int) -> bytes:
         with self._turn:
             # It is kept open, since a member of a zip archive is read from its start to get anywhere.
-            handle = self._handles.pop(path, None) or self._files.open(path, "rb")
+            handle = self._handles.pop(path, None) or self.files.open(path, "rb")
             handle.seek(start)
             data: bytes = handle.read(stop - start)
             self._handles[path] = handle
@@ -150,7 +155,7 @@ class _Hub(System):
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        response = get_session().get(self._files.url(path), headers=headers, timeout=_SECONDS_OF_SILENCE)
+        response = get_session().get(self.files.url(path), headers=headers, timeout=_SECONDS_OF_SILENCE)
         if response.status_code == 404:
             raise FileNotFoundError(path)
         hf_raise_for_status(response)

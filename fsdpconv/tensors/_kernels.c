@@ -1,4 +1,4 @@
-/* Casts between float32, float16 and bfloat16, and strided copies. kernels.py has the same in numpy.
+/* Casts between float32, float16 and bfloat16, weighted means, and strided copies. kernels.py has the same in numpy.
  *
  * Nothing here parses anything: each function takes buffers and sizes, checks that the sizes fit the buffers, and
  * releases the interpreter's lock. Buffers need not be aligned.
@@ -147,6 +147,72 @@ static PyObject *cast(PyObject *module, PyObject *arguments) {
     return PyBool_FromLong(overflowed);
 }
 
+/* The terms lie one after the other, each `count` values long. Sums are kept as doubles. */
+typedef struct {
+    const char *terms;
+    const double *weights;
+    Py_ssize_t term_count, count;
+    int kind;
+    double divisor;
+} Terms;
+
+static void mean_portably(Terms t, char *target, Py_ssize_t index) {
+    for (; index < t.count; index++) {
+        double sum = -0.0;
+        for (Py_ssize_t term = 0; term < t.term_count; term++) {
+            float value;
+            cast_portably(t.terms + (term * t.count + index) * SIZE_OF(t.kind), t.kind, (char *)&value, FLOAT32, 1);
+            sum += t.weights[term] * value;
+        }
+        float mean = (float)(sum / t.divisor);
+        memcpy(target + 4 * index, &mean, 4);
+    }
+}
+
+#ifdef HAS_X86_PATH
+/* Gives how many values it has done. */
+AVX2 static Py_ssize_t mean_with_avx2(Terms t, char *target) {
+    const __m256d divisor = _mm256_set1_pd(t.divisor);
+    const Py_ssize_t size = SIZE_OF(t.kind);
+    Py_ssize_t index = 0;
+    for (; index + 8 <= t.count; index += 8) {
+        __m256d low = _mm256_set1_pd(-0.0), high = low;
+        for (Py_ssize_t term = 0; term < t.term_count; term++) {
+            __m256 values = _mm256_castsi256_ps(load_eight(t.terms + (term * t.count + index) * size, t.kind));
+            __m256d weight = _mm256_set1_pd(t.weights[term]);
+            low = _mm256_add_pd(low, _mm256_mul_pd(weight, _mm256_cvtps_pd(_mm256_castps256_ps128(values))));
+            high = _mm256_add_pd(high, _mm256_mul_pd(weight, _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1))));
+        }
+        _mm_storeu_ps((float *)(target + 4 * index), _mm256_cvtpd_ps(_mm256_div_pd(low, divisor)));
+        _mm_storeu_ps((float *)(target + 4 * index + 16), _mm256_cvtpd_ps(_mm256_div_pd(high, divisor)));
+    }
+    return index;
+}
+#endif
+
+static PyObject *mean(PyObject *module, PyObject *arguments) {
+    Py_buffer terms, weights, target;
+    Terms t;
+    if (!PyArg_ParseTuple(arguments, "y*iy*dw*", &terms, &t.kind, &weights, &t.divisor, &target)) return NULL;
+    t.terms = terms.buf, t.weights = weights.buf, t.term_count = weights.len / sizeof(double), t.count = target.len / 4;
+    int fits = t.kind >= FLOAT32 && t.kind <= BFLOAT16 && t.term_count > 0 && (uintptr_t)t.weights % sizeof(double) == 0 &&
+               terms.len / SIZE_OF(t.kind) / t.term_count == t.count;
+    if (fits) {
+        Py_ssize_t done = 0;
+        Py_BEGIN_ALLOW_THREADS
+#ifdef HAS_X86_PATH
+        if (may_use_avx2) done = mean_with_avx2(t, target.buf);
+#endif
+        mean_portably(t, target.buf, done);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&terms);
+    PyBuffer_Release(&weights);
+    PyBuffer_Release(&target);
+    if (!fits) return PyErr_Format(PyExc_ValueError, "the terms do not fit the weights and the target");
+    Py_RETURN_NONE;
+}
+
 /* All steps count bytes. */
 typedef struct {
     Py_ssize_t rows, columns, size, source_row, source_column, target_row;
@@ -210,7 +276,8 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"cast", cast, METH_VARARGS, NULL}, {"copy", copy, METH_VARARGS, NULL}, {NULL}};
+static PyMethodDef methods[] = {
+    {"cast", cast, METH_VARARGS, NULL}, {"mean", mean, METH_VARARGS, NULL}, {"copy", copy, METH_VARARGS, NULL}, {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__kernels(void) {

@@ -1,9 +1,9 @@
-"""Tensors whose values are in no file: constants, casts, and reductions of partial values."""
+"""Tensors whose values are in no file: constants, casts, means, and reductions of partial values."""
 
 from collections.abc import Iterable, Sequence
 
 from fsdpconv.tensors import kernels
-from fsdpconv.tensors.dtypes import F16, U8, DType
+from fsdpconv.tensors.dtypes import F16, F32, F64, U8, DType
 from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape, Stretch, block_size
 from fsdpconv.tensors.scratch import scratch
 
@@ -58,6 +58,35 @@ class Cast(LazyTensor):
                 self.source.fill(start + done, source)
                 if kernels.cast(source, stored, out[done * size : (done + batch) * size], self.dtype):
                     self.overflowed = True
+
+
+class Mean(LazyTensor):
+    """The weighted mean of tensors of one dtype, in float32 or float64."""
+
+    __slots__ = ("terms", "weights")
+
+    def __init__(self, terms: Sequence[LazyTensor], weights: Sequence[float]) -> None:
+        super().__init__(F64 if terms[0].dtype is F64 else F32, terms[0].shape)
+        self.terms, self.weights = terms, weights
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return self.terms
+
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        return [(term, start, count) for term in self.terms]
+
+    def fill(self, start: int, out: memoryview) -> None:
+        size, stored, terms = self.dtype.size, self.terms[0].dtype, self.terms
+        count = len(out) // size
+        room = max(4 * BLOCK, block_size(self.block_hint()))
+        batch = min(count or 1, max(1 << 12, room // (len(terms) * stored.size)))
+        with scratch(batch * stored.size * len(terms)) as raw:
+            for done in range(0, count, batch):
+                length = min(batch, count - done) * stored.size
+                for number, term in enumerate(terms):
+                    term.fill(start + done, raw[number * length : (number + 1) * length])
+                target = out[done * size : (done + batch) * size]
+                kernels.mean(raw[: length * len(terms)], stored, self.weights, target, self.dtype)
 
 
 class Shifted(LazyTensor):

@@ -55,3 +55,5 @@ ALL = (
 BY_TORCH = {dtype.torch: dtype for dtype in ALL}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}
 BY_STORAGE = {dtype.storage: dtype for dtype in ALL if dtype.storage} | {"UntypedStorage": U8}
+# Quantized tensors are not read, but a non-zip file must be stepped through by the sizes of their storages.
+BY_STORAGE |= {"QInt8Storage": U8, "QUInt8Storage": U8, "QInt32Storage": BY_TORCH["int32"]}

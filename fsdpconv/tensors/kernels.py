@@ -1,6 +1,9 @@
-"""Casts and strided copies: by the C extension where it was built, and otherwise by numpy, with the same bytes."""
+"""Casts, means and strided copies: by the C extension if it was built, or else by numpy, with the same bytes."""
 
+import math
 import os
+from array import array
+from collections.abc import Sequence
 from types import ModuleType
 
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
@@ -38,6 +41,22 @@ def cast(source: memoryview, stored: DType, target: memoryview, dtype: DType) ->
         part = source[first * stored.size : (first + step) * stored.size]
         overflowed |= numeric.cast(part, stored, target[first * dtype.size : (first + step) * dtype.size], dtype)
     return overflowed
+
+
+def mean(terms: memoryview, stored: DType, weights: Sequence[float], target: memoryview, dtype: DType) -> None:
+    """`terms` holds one run of values for each weight. The sum and the division are done in float64."""
+    if native and stored in _KINDS and dtype is F32:
+        native.mean(terms, _KINDS[stored], memoryview(array("d", weights)), math.fsum(weights), target)
+        return
+    import numpy as np
+
+    from fsdpconv.tensors import numeric
+
+    length, total = len(terms) // len(weights), np.full(len(target) // dtype.size, -0.0)
+    with np.errstate(all="ignore"):
+        for number, weight in enumerate(weights):
+            total += numeric.decode(terms[number * length : (number + 1) * length], stored).astype("<f8") * weight
+        numeric.encode(total / math.fsum(weights), dtype, target)
 
 
 def copy(

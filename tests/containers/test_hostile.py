@@ -198,3 +198,11 @@ def test_sound_containers_of_every_kind_pass_the_guard(protocol):
     torch.save({"model": {"fc.weight": torch.ones(1)}, "optimizer": state}, "w.pt", pickle_protocol=protocol)
     fsdpconv.to_torch("w.pt", "state.pt", key="optimizer")
     assert torch.load("state.pt") == state
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_unusual_keys_beside_the_weights_are_no_damage(protocol):
+    keys = [frozenset({1, 2}), *(tuple(range(n, n + 2000)) for n in range(20))]
+    extra = [dict.fromkeys(keys), set(keys), *({LONG: n} for n in range(2000))]
+    torch.save({"model": {"fc.weight": torch.ones(1)}, "extra": extra}, "w.pt", pickle_protocol=protocol)
+    assert fsdpconv.convert("w.pt", "out").tensors == 1

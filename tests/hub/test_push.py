@@ -5,17 +5,20 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import fsdpconv
-from tests.support.common import FIXTURES, edit_json, read_json, snapshot
+from tests.support.common import CASES, FIXTURES, edit_json, read_json, snapshot
 from tests.support.hub import TOKEN, Hub
 
 SOURCE = {"src": FIXTURES / "example/checkpoint-100", "model": FIXTURES / "example/base-model"}
 # The client reads its endpoint on import, so each push is a process. Its waits between retries are skipped.
-PROGRAM = "import time; time.sleep = lambda seconds: None; from fsdpconv.cli.main import main; main()"
+PROGRAM = """import os, pathlib, time; time.sleep = lambda seconds: None
+pathlib.Path("pid").write_text(str(os.getpid()))
+from fsdpconv.cli.main import main; main()"""
 
 
 @pytest.fixture
@@ -34,6 +37,7 @@ def push(hub, *options, folder="out", status=0, **environment):
         "HF_HUB_DISABLE_XET": "1",
         "HF_TOKEN": TOKEN,
         "NO_PROXY": "127.0.0.1",
+        "TMPDIR": os.getcwd(),
     }
     command = [sys.executable, "-c", PROGRAM, "push", folder, "me/model", *options]
     done = subprocess.run(command, env=clean | environment, capture_output=True, text=True, timeout=120)
@@ -106,7 +110,6 @@ def test_a_dry_run_needs_no_token_and_sends_nothing(hub):
 
 
 def test_a_folder_that_is_not_whole_is_refused_before_any_request(hub):
-    assert "fsdpconv to-safetensors" in push(hub, folder=SOURCE["src"], status=1)
     first, second, *_ = sorted(Path("out").glob("*.safetensors"))
     shutil.copy(first, "out/model.safetensors")
     assert "stale" in push(hub, status=1)
@@ -117,3 +120,53 @@ def test_a_folder_that_is_not_whole_is_refused_before_any_request(hub):
     second.unlink()
     assert second.name in push(hub, status=1)
     assert hub.created is None
+
+
+CHECKPOINT = ("--model", str(SOURCE["model"]), "--max-shard-size", "6000")
+
+
+def test_a_checkpoint_goes_up_with_two_shards_on_disk_and_survives_a_kill(hub):
+    on_disk = []
+
+    def watch(method, path):
+        if method == "PUT":
+            time.sleep(0.2)  # So that the next shard is written meanwhile.
+            on_disk.append(len(list(Path().glob("fsdpconv-push-*/*.safetensors"))))
+            if len(on_disk) == 3:
+                os.kill(int(Path("pid").read_text()), 9)
+
+    hub.failure = watch
+    push(hub, *CHECKPOINT, folder=SOURCE["src"], status=-9)
+    assert hub.branches["main"] == {} and hub.uploads
+    assert "LlamaForCausalLM opens this" in push(hub, *CHECKPOINT, folder=SOURCE["src"])
+    del hub.branches["main"]["README.md"]
+    assert hub.branches["main"] == snapshot("out") and len(hub.messages) == 1
+    assert len(set(hub.uploads)) == len(hub.uploads) > 2 == max(on_disk) and not list(Path().glob("fsdpconv-push-*"))
+
+
+def test_an_older_models_settings_do_not_stay_in_force(hub):
+    Path("out/generation_config.json").unlink(missing_ok=True)
+    stale = ["chat_template.jinja", "generation_config.json", "merges.txt"]
+    hub.branches["main"] |= dict.fromkeys(stale, b"old") | {"README.md": b""}
+    said = push(hub)
+    assert hub.branches["main"] == snapshot("out") | {"README.md": b""} and all(name in said for name in stale)
+
+
+def test_an_adapter_leaves_a_whole_model_in_place(hub):
+    hub.branches["main"] |= snapshot("out")
+    said = push(hub, "--lora-alpha", "8", folder=CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1")
+    assert "whole model" in said and {"adapter_model.safetensors", *snapshot("out")} <= hub.branches["main"].keys()
+
+
+@pytest.mark.parametrize("source", [["out"], [SOURCE["src"], *CHECKPOINT]])
+def test_weights_that_the_repository_ignores_are_refused(source, hub):
+    hub.branches["main"] |= (before := {".gitignore": b"*.safetensors", "model.safetensors": b"old"})
+    assert ".gitignore" in push(hub, *source[1:], folder=source[0], status=1)
+    assert hub.branches["main"] == before
+
+
+def test_a_commit_is_tried_again(hub):
+    codes = [504, 429]
+    hub.failure = lambda method, path: codes.pop() if "/commit/" in path and codes else None
+    push(hub)
+    assert not codes and snapshot("out").items() <= hub.branches["main"].items()

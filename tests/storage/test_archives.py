@@ -77,3 +77,12 @@ def test_a_file_in_a_closed_folder_and_a_closed_file(web):
     with pytest.raises(fsdpconv.SourceError, match=r"403.*denied"):
         fsdpconv.convert(f"{web.url}/ckpt/model.pt", "second")
     assert len(web.asked) == 1
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_an_archive_of_the_working_directory_by_the_url_that_is_advised(kind):
+    save_dcp(weights(0), "run/ckpt")
+    with pytest.raises(fsdpconv.SourceError, match="is an archive") as refusal:
+        fsdpconv.inspect(shutil.make_archive("run", kind, "run"))
+    fsdpconv.convert(str(refusal.value).split()[-3], "out")
+    assert_same(read_folder("out"), weights(0))

@@ -89,3 +89,25 @@ def test_a_new_mode_or_link_is_no_change_of_the_source(touch):
     once = iter([touch])
     fsdpconv.convert("ckpt", "out", progress=lambda *_: next(once, str)("ckpt/__0_0.distcp"))
     assert_same(read_folder("out"), weights)
+
+
+def test_the_loaders_check_a_crc_that_covers_several_tensors(caplog):
+    os.mkdir("ckpt")
+    flat = torch.rand(4000, 500)
+    torch.save({f"w{n}.weight": part for n, part in enumerate(flat.chunk(4))}, "ckpt/model.pt")
+    flip(flat, random.Random(0))
+    with pytest.raises(fsdpconv.DamagedError):
+        fsdpconv.load_state_dict("ckpt", include="w0.*")
+    with pytest.raises(fsdpconv.DamagedError), fsdpconv.open_checkpoint("ckpt") as checkpoint:
+        [handle.to_torch() for handle in checkpoint.values()]
+    caplog.clear()
+    with fsdpconv.open_checkpoint("ckpt") as checkpoint:
+        checkpoint["w0.weight"].to_torch()
+    assert "2 MB was not checked" in caplog.text
+
+
+def test_unchecked_shards_are_not_adopted_by_a_run_that_checks():
+    save_dcp({f"{name}.weight": torch.rand(30, 30) for name in "ab"})
+    fsdpconv.convert("ckpt", "out", part="0/2", max_shard_size=4000, no_crc=True)
+    with pytest.raises(fsdpconv.OutputError, match="other options"):
+        fsdpconv.convert("ckpt", "out", part="1/2", max_shard_size=4000)

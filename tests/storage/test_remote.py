@@ -1,64 +1,14 @@
 """s3fs against moto's S3 server on loopback, with the requests counted."""
 
 import os
-import re
-import threading
 from pathlib import Path
-from types import SimpleNamespace
 
-import boto3
-import fsspec.config
 import pytest
 import s3fs
 import torch
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
 
 import fsdpconv
 from tests.support.common import CASES, assert_matches_case, assert_same, read_folder, save_dcp, snapshot
-
-CREDENTIALS = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing", "region_name": "us-east-1"}
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    application, state = (
-        DomainDispatcherApplication(create_backend_app),
-        SimpleNamespace(reads=[], before_read=lambda: None),
-    )
-
-    def counting(environ, start_response):
-        if match := re.fullmatch(r"bytes=(\d+)-(\d+)", environ.get("HTTP_RANGE", "")):
-            if status := state.before_read():
-                start_response(status, [("Content-Length", "0")])
-                return [b""]
-            state.reads.append((environ["PATH_INFO"].rpartition("/")[2], int(match[1]), int(match[2]) + 1))
-        else:
-            assert environ["REQUEST_METHOD"] != "GET" or environ["QUERY_STRING"], "a whole object was fetched"
-        return application(environ, start_response)
-
-    server = make_server("127.0.0.1", 0, counting, threaded=True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint, bucket = f"http://127.0.0.1:{server.port}", f"bucket-{os.urandom(4).hex()}"
-    # Explicit credentials, so that no client goes looking for a cloud machine's.
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    once = {"retries": {"total_max_attempts": 1}}
-    settings = {"endpoint_url": endpoint, "key": "testing", "secret": "testing", "config_kwargs": once}
-    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    monkeypatch.setattr("fsdpconv.storage.retries._RETRY_DELAYS", (0, 0, 0))
-    client = boto3.client("s3", endpoint_url=endpoint, **CREDENTIALS)
-    client.create_bucket(Bucket=bucket)
-
-    def upload(folder):
-        for name, data in snapshot(folder).items():
-            client.put_object(Bucket=bucket, Key=f"run/{name}", Body=data)
-        return f"s3://{bucket}/run"
-
-    state.upload = upload
-    yield state
-    server.shutdown()
 
 
 @pytest.mark.parametrize(

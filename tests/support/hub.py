@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -30,6 +31,9 @@ class Hub(ThreadingHTTPServer):
             self.uploads.append(oid := hashlib.sha256(body).hexdigest())
             self.objects[oid] = body
             return {}
+        if re.fullmatch(r"/api/models/me/model(/revision/.+)?", route):  # Old clients ask here for the list of files.
+            files = self.branches[unquote(route.partition("/revision/")[2]) or "main"]
+            return {"id": "me/model", "sha": "0" * 40, "siblings": [{"rfilename": name} for name in files]}
         if match := re.fullmatch(r"/api/models/me/model/(\w+)/(.+)", route):
             return getattr(self, f"_{match[1]}")(unquote(match[2]), body, query)
         return {} if route == "/api/validate-yaml" else None
@@ -52,7 +56,10 @@ class Hub(ThreadingHTTPServer):
             file["path"]: "lfs" if file["path"].endswith("safetensors") else "regular"
             for file in json.loads(body)["files"]
         }
-        return {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
+        ignored = self.branches["main"].get(".gitignore", b"").decode()
+        return {
+            "files": [{"path": p, "uploadMode": mode, "shouldIgnore": fnmatch(p, ignored)} for p, mode in modes.items()]
+        }
 
     def _commit(self, branch, body, query):
         is_request = "create_pr" in query

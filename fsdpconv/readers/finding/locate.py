@@ -14,6 +14,7 @@ from fsdpconv.readers.finding.hints import (
     is_named_as_state,
     step_names,
 )
+from fsdpconv.readers.finding.runs import step_number
 from fsdpconv.readers.finding.search import search
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.subtrees import OPTIMIZER, weight_groups
@@ -36,7 +37,11 @@ def locate(sources: Sequence[Place], notes: Notes, key: str | None = None, outpu
     if len(rivals) > 1:
         places = sorted((str(candidate.place) for candidate in rivals), key=natural)
         listing = "".join(f"\n  {place}" for place in places)
-        raise AmbiguousError(f"Found {len(rivals)} checkpoints. Pass the one that you want as SRC:{listing}")
+        are_steps = (
+            len({step_number(name) for rival in rivals for name in (*rival.subpath, rival.pattern)} - {None}) > 1
+        )
+        option = ", or choose with --step latest, --step N or --step all" if are_steps else ""
+        raise AmbiguousError(f"Found {len(rivals)} checkpoints. Pass the one that you want as SRC{option}:{listing}")
     return rivals[0]
 
 

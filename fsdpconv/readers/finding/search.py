@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from fsdpconv.containers.torch_file import has_torch_magic
 from fsdpconv.errors import SourceError
 from fsdpconv.readers.finding.hints import is_named_as_state, names_a_step, step_names
 from fsdpconv.readers.format import Candidate
@@ -39,7 +40,7 @@ def holds_shards(folder: Place) -> bool:
     subfolders, names = folder.listing()
     found = candidates_in(folder, names)
     for name in subfolders:
-        if _is_searched(name) and not names_a_step(name):
+        if is_searched(name) and not names_a_step(name):
             found += candidates_in(folder / name, (folder / name).listing_if_allowed()[1])
     return any(_is_sharded_checkpoint(candidate) for candidate in found)
 
@@ -74,7 +75,7 @@ def _owners(folder: Place) -> list[Candidate]:
     return [candidate for candidate in around if folder.name in candidate.format.subfolders]
 
 
-def _is_searched(folder_name: str) -> bool:
+def is_searched(folder_name: str) -> bool:
     return not folder_name.startswith(".") and folder_name not in _SKIPPED_FOLDERS
 
 
@@ -87,7 +88,7 @@ def _walk(folder: Place, subpath: tuple[str, ...], seen: set[str]) -> Iterator[C
         return
     if "modules.json" in names:
         subfolders = [name for name in subfolders if not _PART_OF_EMBEDDER.fullmatch(name)]
-    children = [folder / name for name in sorted(subfolders, key=natural) if _is_searched(name)]
+    children = [folder / name for name in sorted(subfolders, key=natural) if is_searched(name)]
     # Real folders before links, so that `latest` is not counted as a second checkpoint.
     for child in sorted(children, key=lambda child: not child.identity().endswith(child.name)):
         if child.identity() not in seen:
@@ -104,6 +105,10 @@ def _around_file(file: Place) -> Candidate:
             if member.name == file.name:
                 return replace(candidate, named=(member,))
     opened = file.open()
+    # torch.save writes a zip archive too, whose first member is its pickle.
+    archive = re.search(r"\.(tar)(\.gz)?$|\.(zip)$", file.name)
+    if archive and (b"data.pkl" not in opened.read(0, 256) if archive[3] else not has_torch_magic(opened)):
+        raise SourceError(f"{file} is an archive. Unpack it, or pass {archive[1] or archive[3]}://::{file} as SRC.")
     opened.refuse_lfs_pointer()
     for format in FORMATS:
         if format.recognises and format.recognises(opened):

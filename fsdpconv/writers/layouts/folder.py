@@ -22,17 +22,17 @@ from fsdpconv.writers.plan import Plan, PlannedFile
 LAYOUTS = (PEFT, DIFFUSERS, OTHER_LIBRARY, TRANSFORMERS)
 
 
-def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place, existing: Collection[str]) -> Plan:
-    """`existing` names what lies in `out` now."""
+def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place | None, existing: Collection[str]) -> Plan:
+    """`existing` names what lies in `out` now. A repository on the Hub has no place."""
     if not weights.tensors:
         raise AmbiguousError(f"There is no tensor under --key '{job.options.key}'. to-torch also writes other values.")
     layout = next(layout for layout in LAYOUTS if layout.applies(weights))
     files = layout.weight_files(weights, job, max_shard_size)
-    if any(folder.identity() == out.identity() for folder in job.candidate.folders):
+    if out and any(folder.identity() == out.identity() for folder in job.candidate.folders):
         return _into_own_folder(files, weights, job, out, existing)
     if pipelines.INDEX in existing:
         raise OutputError(f"OUT is {out}, a whole pipeline, and the result is one component. Name that one's folder.")
-    if job.base and job.base.folder.identity() == out.identity():
+    if out and job.base and job.base.folder.identity() == out.identity():
         raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
     companions = layout.companions(weights, job)
     files += [PlannedFile(name, [file.contents], origin=file.origin) for name, file in companions.items()]

@@ -88,10 +88,22 @@ def _nested(weights: Weights, notes: Notes) -> Any:
     return nested(leaves)
 
 
+def _loadable_key(key: Any, name: str, foreign: list[str]) -> Any:
+    """weights_only=True knows no frozenset, and a set cannot be a key."""
+    if isinstance(key, tuple):
+        return tuple(_loadable_key(item, name, foreign) for item in key)
+    if isinstance(key, frozenset):
+        foreign.append(f"{name} (frozenset)")
+        return None
+    return _loadable(key, name, foreign)
+
+
 def _loadable(value: Any, name: str, foreign: list[str]) -> Any:
     if isinstance(value, dict):
-        return {_loadable(key, name, foreign): _loadable(item, name, foreign) for key, item in value.items()}
-    if isinstance(value, list | tuple | set):
+        return {_loadable_key(key, name, foreign): _loadable(item, name, foreign) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return {_loadable_key(item, name, foreign) for item in value}
+    if isinstance(value, list | tuple):
         return type(value)(_loadable(item, name, foreign) for item in value)
     if value is None or isinstance(value, LazyTensor | int | float | str | bytes):
         return value

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from fsdpconv.notes import Notes
+from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural
-from fsdpconv.writers.plan import Plan, PlannedFile
+from fsdpconv.writers.plan import Part, Plan, PlannedFile
 
 
 class Outcome(NamedTuple):
@@ -16,10 +18,35 @@ class Outcome(NamedTuple):
     """The parts that other workers have yet to finish."""
 
 
+@dataclass(frozen=True)
+class Terms:
+    """How a plan is to be written."""
+
+    fingerprint: str
+    part: Part
+    resume: bool = False
+    fsync: bool = False
+    read_back: bool = False
+    gave_warning: Callable[[Tensors], bool] = lambda tensors: False
+    """Whether reading these showed something to warn of, which a run that keeps their file must find out again."""
+
+    @property
+    def continues(self) -> bool:
+        """Whether what other runs have finished is kept."""
+        return self.resume or self.part.of > 1
+
+    @property
+    def durable(self) -> bool:
+        return self.fsync or self.part.of > 1
+
+
 class Sink(Protocol):
     """A place that takes the files of one plan. Until the commit, it shows what it held before."""
 
     label: str
+
+    def rehearse(self) -> None:
+        """For a dry run: refuse what a real one would refuse before it writes."""
 
     def opened(self) -> AbstractContextManager[bool]:
         """Claims the place for the length of the block. Gives False if it holds the result already."""

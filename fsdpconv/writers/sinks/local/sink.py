@@ -1,44 +1,20 @@
 """Stages a plan's files beside OUT or inside it, and commits them by renaming."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from fsdpconv.errors import DamagedError, OutputError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
-from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.writers.plan import Part, Plan, PlannedFile
 from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.destination import Destination
 from fsdpconv.writers.sinks.local.files import Digest, is_copy_of, reads_back, write_file
 from fsdpconv.writers.sinks.local.interrupts import uninterrupted
 from fsdpconv.writers.sinks.local.staging import Staging
-from fsdpconv.writers.sinks.sink import Outcome
+from fsdpconv.writers.sinks.sink import Outcome, Terms
 
 _ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Terms:
-    """How a plan is to be written."""
-
-    fingerprint: str
-    part: Part
-    resume: bool = False
-    fsync: bool = False
-    read_back: bool = False
-    gave_warning: Callable[[Tensors], bool] = lambda tensors: False
-    """Whether reading these showed something to warn of, which a run that keeps their file must find out again."""
-
-    @property
-    def continues(self) -> bool:
-        """Whether what other runs have finished is kept."""
-        return self.resume or self.part.of > 1
-
-    @property
-    def durable(self) -> bool:
-        return self.fsync or self.part.of > 1
 
 
 class LocalSink:
@@ -55,7 +31,6 @@ class LocalSink:
         return Staging(self._destination, self._plan, self._terms.fingerprint, self._terms.part.of)
 
     def rehearse(self) -> None:
-        """For a dry run: refuse what a real one would refuse before it writes."""
         with disk.writing(self.label):
             if self._terms.continues and self._holds_result():
                 self._notes.tell(f"{self.label} already holds exactly this result.")

@@ -1,0 +1,110 @@
+"""average."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack
+
+from fsdpconv.api.arguments import shard_size
+from fsdpconv.api.conversion import Conversion
+from fsdpconv.api.launchers import own_part
+from fsdpconv.api.writing import Writing, write
+from fsdpconv.errors import OutputError, UsageError
+from fsdpconv.notes import Notes
+from fsdpconv.parallel import Progress
+from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.embedder import bring_modules_back
+from fsdpconv.pipeline.job import Job, open_job, open_job_at
+from fsdpconv.pipeline.options import Options, ReadOptions, Sources, parse_options, source_list
+from fsdpconv.pipeline.runs import Run
+from fsdpconv.pipeline.stored import find_config
+from fsdpconv.pipeline.weights import Weights
+from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.text import some
+from fsdpconv.transforms import averaging
+from fsdpconv.transforms.lora.methods import has_adapters
+
+_UNIMPORTANT_FIELDS = {"transformers_version", "dtype", "torch_dtype", "use_cache", "_name_or_path", "architectures"}
+
+
+def average(
+    src: Sources,
+    out: PathLike,
+    *,
+    weights: str | Sequence[float] | None = None,
+    ema: float | None = None,
+    last: int | None = None,
+    max_shard_size: int | str = "5GB",
+    dry_run: bool = False,
+    overwrite: bool = False,
+    verify: bool = False,
+    fsync: bool = False,
+    threads: int | None = None,
+    resume: bool = False,
+    part: str | None = None,
+    distributed: bool = False,
+    progress: Progress | None = None,
+    **reading: Unpack[ReadOptions],
+) -> Conversion:
+    """Write the mean of whole checkpoints, oldest first, or of a run's `last` steps, as `fsdpconv average` does."""
+    options, own, paths = parse_options(reading), own_part(part, distributed), source_list(src)
+    writing = Writing(shard_size(max_shard_size), dry_run, overwrite, fsync, progress, verify, threads, resume, own)
+    writing.require_consistent(options)
+    if options.lora in ("adapter", "keep"):
+        raise UsageError("average merges LoRA first: the means of its two factors do not make the mean update.")
+    if (last or len(paths)) < 2 or last == 0 or options.step == "all":
+        raise UsageError("average needs two or more checkpoints and then OUT, or a run's folder with --last N.")
+    shares = averaging.shares_of(last or len(paths), weights, ema)
+
+    def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
+        jobs = _open_jobs(paths, last, options, open_files, notes, os.fspath(out))
+        return _mean_of(jobs, shares, notes)
+
+    return write(source, out, writing)
+
+
+def _open_jobs(
+    paths: list[str], last: int | None, options: Options, open_files: OpenFiles, notes: Notes, out: str
+) -> list[Job]:
+    if last is None:
+        jobs = [open_job(path, options, open_files, notes, out) for path in paths]
+    else:
+        run = Run.at(paths, options.key, out)
+        run.require_steps()
+        chosen = run.latest(last, notes, options.step if isinstance(options.step, int) else None)
+        jobs = [open_job_at(run.places(step, open_files), options, open_files, notes, out) for step in chosen]
+    if any(folder.identity() == open_files.place(out).identity() for job in jobs for folder in job.candidate.folders):
+        raise OutputError(f"OUT is {out}, which holds a checkpoint that is being averaged. Name a new folder last.")
+    return jobs
+
+
+def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, Weights]:
+    """The last checkpoint that has a config provides it, and the files beside it, for those that have none."""
+    stored = [steps.run(job, through=find_config) for job in jobs]
+    lead = max(range(len(jobs)), key=lambda number: (stored[number].config is not None, number))
+    config, labels = stored[lead].config, [str(job.candidate) for job in jobs]
+    _warn_of_other_configs(stored, labels, lead, notes)
+    ready = [_ready(replace(each, config=each.config or config), job) for each, job in zip(stored, jobs, strict=True)]
+    sets = [each.tensors for each in ready]
+    averaging.require_alike(sets, labels)
+    parts = (f"{label} ({share / sum(shares):.3g})" for label, share in zip(labels, shares, strict=True))
+    notes.tell(f"Averaged {some(parts, 20)}.")
+    mean = replace(ready[lead], tensors=averaging.averaged(sets, shares, notes))
+    return jobs[lead], steps.advance(mean.decided_by(shares, *(each.identity for each in ready)), jobs[lead])
+
+
+def _ready(weights: Weights, job: Job) -> Weights:
+    """As it would be written, but for its dtype. Only some of the checkpoints may hold LoRA."""
+    options = replace(job.options, lora="merge") if has_adapters(weights.tensors) else job.options.without_lora()
+    return steps.advance(weights, replace(job, options=options), through=bring_modules_back)
+
+
+def _warn_of_other_configs(stored: list[Weights], labels: list[str], lead: int, notes: Notes) -> None:
+    taken = stored[lead].config
+    for each, label in zip(stored, labels, strict=True):
+        if taken and each.config:
+            shared = (taken.fields.keys() & each.config.fields.keys()) - _UNIMPORTANT_FIELDS
+            if fields := sorted(name for name in shared if taken.fields[name] != each.config.fields[name]):
+                notes.warn(
+                    f"The config of {label} differs in {some(fields)} from that of {labels[lead]}, which was taken."
+                )

@@ -1,0 +1,106 @@
+"""What the jobs that write a folder share: their options, and the way from weights to OUT."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from fsdpconv.api.arguments import check_threads, local_output
+from fsdpconv.api.conversion import Conversion, summarise, vouch
+from fsdpconv.errors import UsageError
+from fsdpconv.notes import Notes
+from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.options import Options
+from fsdpconv.pipeline.weights import Weights
+from fsdpconv.storage.open_files import OpenFiles, PathLike, is_url
+from fsdpconv.text import plural
+from fsdpconv.transforms import casting
+from fsdpconv.writers.layouts.folder import plan_folder
+from fsdpconv.writers.layouts.torch_file import plan_torch_file
+from fsdpconv.writers.plan import Part
+from fsdpconv.writers.sinks.local import disk
+from fsdpconv.writers.sinks.local.destination import Destination, FileDestination
+from fsdpconv.writers.sinks.local.sink import LocalSink
+from fsdpconv.writers.sinks.sink import Sink, Terms, deliver
+
+Source = Callable[[OpenFiles, Notes], tuple[Job, Weights]]
+"""Opens what is to be written, and takes it through the steps."""
+
+
+@dataclass(frozen=True)
+class Writing:
+    """The options, checked."""
+
+    shard_size: int | None
+    """None for the one file of to-torch."""
+    dry_run: bool
+    overwrite: bool
+    fsync: bool
+    progress: Progress | None
+    verify: bool = False
+    threads: int | None = None
+    resume: bool = False
+    part: Part = Part()  # noqa: RUF009 - a tuple
+
+    def require_consistent(self, options: Options) -> None:
+        check_threads(self.threads)
+        if self.verify and options.no_crc:
+            raise UsageError("--verify checks every CRC, so it cannot go with --no-crc.")
+
+
+def write(source: Source, out: PathLike, writing: Writing) -> Conversion:
+    started, notes, part = time.monotonic(), Notes(), writing.part
+    with OpenFiles() as open_files:
+        existing, make_sink = _prepare(out, writing, open_files)
+        job, weights = source(open_files, notes)
+        place = open_files.place(out)
+        if writing.shard_size is None:
+            plan = plan_torch_file(_file_name(out, open_files), weights, notes)
+        else:
+            plan = plan_folder(weights, job, writing.shard_size, place, existing)
+        if part.of > len(plan.streamed):
+            notes.tell(
+                f"{plural(len(plan.streamed), 'shard')} cannot occupy {part.of} workers: lower --max-shard-size."
+            )
+        fingerprint = plan.fingerprint((job.options.identity(), weights.identity))
+        terms = Terms(fingerprint, part, writing.resume, writing.fsync, writing.verify, casting.has_overflowed)
+        pool = ThreadPool(writing.threads, writing.progress, remote=open_files.has_remote)
+        sink = make_sink(plan, terms, pool, notes)
+        job.refuse_warnings()
+        if writing.dry_run:
+            sink.rehearse()
+            return summarise(job, weights, plan, out, None, started)
+        job.begin_checking()
+        outcome = deliver(plan, sink, notes, partial(vouch, job, weights, every_crc=writing.verify))
+    return summarise(job, weights, plan, out, outcome, started)
+
+
+def _file_name(out: PathLike, open_files: OpenFiles) -> str:
+    return open_files.place(out).name if is_remote(out) else local_output(out).name
+
+
+def is_remote(out: PathLike) -> bool:
+    return is_url(out) and not os.fspath(out).startswith("file://")
+
+
+def _prepare(out: PathLike, writing: Writing, open_files: OpenFiles) -> tuple[list[str], Callable[..., Sink]]:
+    """Refuses an OUT that will not do, before anything is read. Gives what it holds, and the maker of its sink."""
+    is_file, continues = writing.shard_size is None, writing.resume or writing.part.of > 1
+    if is_remote(out):
+        from fsdpconv.writers.sinks.remote.folder import RemoteFolder
+        from fsdpconv.writers.sinks.remote.sink import RemoteSink
+
+        folder = RemoteFolder(os.fspath(out), open_files, overwrite=writing.overwrite, is_file=is_file)
+        folder.refuse_checkpoint()
+        if not continues:
+            folder.refuse_occupied()
+        return folder.entries(), partial(RemoteSink, folder)
+    kind = FileDestination if is_file else Destination
+    destination = kind(local_output(out), os.fspath(out), writing.overwrite, open_files)
+    with disk.writing(out):
+        destination.refuse_checkpoint()
+        if not continues:
+            destination.refuse_occupied()
+        return destination.entries(), partial(LocalSink, destination)

@@ -1,0 +1,43 @@
+"""What a push does about the files of the model that the repository held before."""
+
+from collections.abc import Collection
+
+from fsdpconv.companions.collection import is_companion
+from fsdpconv.companions.tokenizer import is_tokenizer_file
+from fsdpconv.model.side_files import CONFIG
+from fsdpconv.notes import Notes
+from fsdpconv.text import some
+from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE
+from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, is_weight_file
+
+_OF_AN_ADAPTER = (ADAPTER, ADAPTER_CONFIG, DIFFUSERS_FILE)
+
+
+def _is_tokenizers(name: str) -> bool:
+    return name.startswith("additional_chat_templates/") or ("/" not in name and is_tokenizer_file(name))
+
+
+def stale_files(existing: Collection[str], new: Collection[str], notes: Notes) -> list[str]:
+    """Those to remove, because they would stay in force. Any that stay and may matter are warned of."""
+    old = sorted(name for name in existing if name not in new)
+    is_adapter = all(name in _OF_AN_ADAPTER for name in new if is_weight_file(name))
+    has_tokenizer = any(_is_tokenizers(name) and "template" not in name for name in new)
+
+    def is_replaced(name: str) -> bool:
+        if is_weight_file(name):  # A stale model.safetensors would silently override the new index.
+            return not is_adapter or name in _OF_AN_ADAPTER
+        if _is_tokenizers(name):
+            return has_tokenizer and not is_adapter
+        return is_companion(name) and CONFIG in new and not is_adapter
+
+    stale = list(filter(is_replaced, old))
+    kept = [name for name in old if name not in stale]
+    if model := [name for name in kept if is_weight_file(name)]:
+        notes.warn(
+            f"The repository also holds a whole model ({some(model, 2)}), which stays. from_pretrained will put the "
+            "adapter on top of it, so push to another repository or --revision unless it is the adapter's base."
+        )
+    others = [name for name in kept if name.startswith("pytorch_model") or _is_tokenizers(name) or is_companion(name)]
+    if others:
+        notes.warn(f"The repository also holds {some(others, 12)}, which stay: they may be of an older model.")
+    return stale

@@ -1,0 +1,151 @@
+"""--step and --last: which of a run's checkpoints are whole, and which the user means."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from fsdpconv.errors import AmbiguousError, DamagedError, SourceError, UnsupportedError
+from fsdpconv.notes import Notes
+from fsdpconv.readers.finding.locate import locate
+from fsdpconv.readers.finding.runs import Entry, step_number, steps_in
+from fsdpconv.readers.format import Candidate
+from fsdpconv.storage.base import Place
+from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.text import number_ranges
+
+# Trainers write these after the weights. A step that lacks one which the step before it has is not finished.
+_WRITTEN_LATE = re.compile(r"trainer_state\.json|huggingface|config\.json|metadata\.json|latest|.*(optim_states\.pt)")
+# In these, beside the steps, they name the last one that they have finished.
+_TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
+
+
+class State(Enum):
+    WHOLE = "whole"
+    UNFINISHED = "unfinished"
+    DAMAGED = "damaged"
+
+
+class Condition(NamedTuple):
+    state: State
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Several sources are the run's folders on several nodes."""
+
+    sources: list[str]
+    steps: list[Entry]
+    key: str | None
+
+    @classmethod
+    def at(cls, sources: list[str], key: str | None, out: str | None = None) -> "Run":
+        with OpenFiles() as files:
+            for source in sources:
+                if not ((place := files.place(source)).is_dir() or place.is_file()):
+                    raise SourceError(f"{place} does not exist.")
+            found = [steps_in(files.place(source), files.place(out) if out else None) for source in sources]
+        return cls(sources, sorted({entry.number: entry for steps in found[::-1] for entry in steps}.values()), key)
+
+    def places(self, step: Entry, files: OpenFiles) -> list[Place]:
+        places = [step.place_in(files.place(source)) for source in self.sources]
+        return [place for place in places if place.is_dir() or place.is_file()] or places[:1]
+
+    def numbered(self, number: int) -> Entry:
+        if step := next((step for step in self.steps if step.number == number), None):
+            return step
+        numbers = number_ranges(step.number for step in self.steps)
+        raise AmbiguousError(f"{self.sources[0]} has no step {number}. It has: {numbers}.")
+
+    def require_steps(self) -> None:
+        if not self.steps:
+            raise SourceError(
+                f"{self.sources[0]} has no steps, such as checkpoint-500 or global_step_10. Pass the run's folder."
+            )
+
+    def newest_first(self, steps: list[Entry] | None = None) -> Iterator[tuple[Entry, Condition]]:
+        """Only a step that no whole one follows can still be being saved."""
+        is_newest = steps is None or steps[-1:] == self.steps[-1:]
+        for step in reversed(self.steps if steps is None else steps):
+            condition = self.condition(step, is_newest=is_newest)
+            is_newest = is_newest and condition.state is not State.WHOLE
+            yield step, condition
+
+    def condition(self, step: Entry, *, is_newest: bool) -> Condition:
+        """Going by metadata alone."""
+        with OpenFiles() as files:
+            places = self.places(step, files)
+            if step.is_temporary:
+                return Condition(State.UNFINISHED, "It has a temporary name.")
+            candidate, fault = _first_fault(places, self.key)
+            # DCP writes its table of contents last, so files that are short of it will not grow.
+            is_sealed = candidate is not None and any(file.name == ".metadata" for file in candidate.files)
+            if fault:
+                return Condition(State.UNFINISHED if is_newest and not is_sealed else State.DAMAGED, fault)
+            sign = self._sign_of_saving(step, files) if is_newest else None
+        return Condition(State.UNFINISHED, sign) if sign else Condition(State.WHOLE)
+
+    def _sign_of_saving(self, step: Entry, files: OpenFiles) -> str | None:
+        place = self.places(step, files)[0]
+        for tracker in (place.parent / name for name in _TRACKERS):
+            named = step_number(tracker.open().read(0, 256).decode("latin1").strip()) if tracker.is_file() else None
+            if named and named[0] < step.number:
+                return f"{tracker} still names step {named[0]}."
+        earlier = [each for each in self.steps if each.number < step.number]
+        if earlier and not step.is_file and step == self.steps[-1]:
+            lacking = _late_files(self.places(earlier[-1], files)) - _late_files(self.places(step, files))
+            return f"It has no {min(lacking)} yet, as {earlier[-1].name} has." if lacking else None
+        return None
+
+    def latest(self, count: int, notes: Notes, until: int | None = None) -> list[Entry]:
+        """The last whole steps, in ascending order."""
+        chosen: list[Entry] = []
+        steps = self.steps if until is None else self.steps[: self.steps.index(self.numbered(until)) + 1]
+        reason = ""
+        for step, (state, reason) in self.newest_first(steps):
+            if state is State.WHOLE:
+                chosen.insert(0, step)
+            else:
+                say = notes.tell if state is State.UNFINISHED else notes.warn
+                say(f"Passed over {step.name}, which is {state.value}. {reason}")
+            if len(chosen) == count:
+                return chosen
+        if chosen:
+            raise AmbiguousError(
+                f"--last {count} asks for more than the {len(chosen)} whole steps in {self.sources[0]}."
+            )
+        raise DamagedError(f"No step in {self.sources[0]} is whole. {reason}")
+
+
+def _first_fault(places: list[Place], key: str | None) -> tuple[Candidate | None, str | None]:
+    candidate = None
+    try:
+        candidate = locate(places, Notes(quiet=True), key)
+        checkpoint = candidate.read()
+    except (DamagedError, SourceError) as error:
+        return candidate, str(error)
+    except (AmbiguousError, UnsupportedError):  # No sign of damage. A conversion will say what it lacks.
+        return None, None
+    return candidate, next(map(str, (*checkpoint.problems, *checkpoint.partial_damage)), None)
+
+
+def _late_files(places: list[Place]) -> set[str]:
+    listings = [place.listing_if_allowed() for place in places if place.is_dir()]
+    matches = (_WRITTEN_LATE.fullmatch(name) for folders, files in listings for name in (*folders, *files))
+    return {match[1] or match[0] for match in matches if match}
+
+
+def chosen_places(run: Run, step: int | str, files: OpenFiles, notes: Notes) -> list[Place]:
+    """For `latest` or a number. A source that is one checkpoint is its own latest step."""
+    if not run.steps:
+        places = [files.place(source) for source in run.sources]
+        if step != "latest" and (step_number(places[0].name) or [None])[0] != step:
+            run.require_steps()
+        return places
+    if isinstance(step, int):
+        return run.places(run.numbered(step), files)
+    (latest,) = run.latest(1, notes)
+    notes.tell(f"Took {latest.name}, the latest whole step.")
+    return run.places(latest, files)

@@ -1,0 +1,1 @@
+"""A folder or file behind an fsspec URL, written with no local copy."""

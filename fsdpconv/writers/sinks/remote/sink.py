@@ -1,0 +1,214 @@
+"""Uploads a plan's files, and publishes last those that make the folder load.
+
+An object store cannot rename a folder, so shards go straight to their names, and empty marks say which are finished:
+
+    .fsdpconv-partial/fresh                         OUT was empty before
+    .fsdpconv-partial/v1-<fingerprint>/begun        one conversion; the 1 is the version of this format
+    .fsdpconv-partial/v1-<fingerprint>/<shard>      that shard is whole; with `.overflow`, a cast overflowed in it
+    .fsdpconv-partial/v1-<fingerprint>/done-<part>  a worker has finished its share
+
+A lone run that replaces a model publishes nothing until it has uploaded all, so that a failure keeps the old one.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from zlib_ng.zlib_ng import crc32
+
+from fsdpconv.errors import DamagedError, OutputError
+from fsdpconv.notes import Notes
+from fsdpconv.parallel import ThreadPool
+from fsdpconv.writers.plan import Part, Plan, PlannedFile
+from fsdpconv.writers.sinks.local.destination import STAGING
+from fsdpconv.writers.sinks.local.files import Digest
+from fsdpconv.writers.sinks.remote.folder import FRESH, RemoteFolder
+from fsdpconv.writers.sinks.remote.uploads import Upload
+from fsdpconv.writers.sinks.sink import Outcome, Terms
+from fsdpconv.writers.streaming import stream
+
+_BEGUN = "begun"
+
+
+class _Differs(Exception):
+    pass
+
+
+class RemoteSink:
+    def __init__(self, folder: RemoteFolder, plan: Plan, terms: Terms, pool: ThreadPool, notes: Notes) -> None:
+        self.label = folder.label
+        self._folder, self._plan, self._terms, self._pool, self._notes = folder, plan, terms, pool, notes
+        self._work = f"{STAGING}/v1-{terms.fingerprint}-of-{terms.part.of}"
+        # A streamed file that makes the folder load can be published only by the process that has uploaded it.
+        self._is_for_one = any(file.name in plan.entry_points for file in plan.streamed)
+        self._holds_back = folder.only_file is not None
+        self._held: dict[str, tuple[Upload, Digest]] = {}
+        self._marks: list[str] = []
+        self._in_hand: list[PlannedFile] = []
+
+    def rehearse(self) -> None:
+        if not (self._terms.continues and self._holds_result()):
+            self._admit()
+
+    def _admit(self) -> None:
+        self._folder.refuse_occupied()
+        self._folder.refuse_reading([*self._outgoing(), *(file.name for file in self._plan.streamed)])
+
+    def _outgoing(self) -> list[str]:
+        """The files that make a folder load come first."""
+        names = [
+            name for name in self._folder.entries() if self._plan.replaces(name) or name in self._plan.entry_points
+        ]
+        return sorted(names, key=self._plan.commit_order, reverse=True)
+
+    @contextmanager
+    def opened(self) -> Iterator[bool]:
+        with self._folder.writing():
+            if self._terms.continues and self._holds_result():
+                self._tidy()
+                yield False
+                return
+            self._admit()
+            self._begin()
+            try:
+                yield True
+            except DamagedError:  # A CRC fails with its last byte, and earlier ones may be in finished files.
+                for file in self._in_hand:
+                    self._folder.remove(self._mark(file))
+                raise
+            finally:
+                for upload, _ in self._held.values():
+                    with suppress(Exception):  # The next run will, and the first error is the one to report.
+                        upload.discard()
+
+    def _begin(self) -> None:
+        folder, is_alone = self._folder, self._terms.part.of == 1
+        own = {file.name for file in self._share_of(self._terms.part)}
+        folder.abort_uploads(lambda name: name in own or (is_alone and self._plan.replaces(name)), self._notes)
+        if folder.only_file:
+            return
+        for other in folder.names_in(STAGING):
+            if other.startswith("v1-") and (f"{STAGING}/{other}" != self._work or not self._terms.continues):
+                if not is_alone and not other.endswith("-of-1"):
+                    raise OutputError(
+                        f"{self.label} holds parts of a conversion with another source, other options or another "
+                        f"number of workers. Give every worker the same command, or delete its {STAGING}."
+                    )
+                folder.remove(f"{STAGING}/{other}", recursive=True)
+        if not folder.entries():
+            folder.put(f"{STAGING}/{FRESH}", b"")
+        loading = [name for name in self._outgoing() if name in self._plan.entry_points]
+        self._holds_back = bool(loading) and (is_alone or self._is_for_one)
+        for name in () if self._holds_back else loading:
+            folder.remove(name)
+        folder.put(f"{self._work}/{_BEGUN}", b"")
+        self._marks = folder.names_in(self._work)
+
+    def _share_of(self, part: Part) -> list[PlannedFile]:
+        if self._is_for_one:
+            return self._plan.streamed if part.number == 0 else []
+        return [file for file in self._plan.share(part) if file.data is None]
+
+    def shares(self) -> Iterator[list[PlannedFile]]:
+        part = self._terms.part
+        self._in_hand = self._share_of(part)
+        yield self._in_hand
+        if part.of > 1 and not self._is_for_one:
+            self._folder.put(f"{self._work}/done-{part.number}", b"")
+            self._marks = self._folder.names_in(self._work)
+            if self._terms.read_back and not self._awaited():  # The last answers for shares that were not verified.
+                yield [file for file in self._plan.streamed if not self._is_marked(file, ".verified")]
+
+    def _awaited(self) -> list[int]:
+        part = self._terms.part
+        if self._is_for_one or part.of == 1:
+            return [0] if part.number else []
+        return [number for number in range(part.of) if f"done-{number}" not in self._marks]
+
+    def _mark(self, file: PlannedFile, suffix: str = "") -> str:
+        return f"{self._work}/{file.name.replace('/', '_')}{suffix}"
+
+    def _is_marked(self, file: PlannedFile, suffix: str = "") -> bool:
+        return self._mark(file, suffix).rpartition("/")[2] in self._marks
+
+    def has(self, file: PlannedFile) -> bool:
+        if not self._is_marked(file) or self._folder.size_of(file.name) != file.size:
+            return False
+        is_in_doubt = self._is_marked(file, ".overflow") or (
+            self._terms.read_back and not self._is_marked(file, ".verified")
+        )
+        return not is_in_doubt or self._is_copy_of(file)
+
+    def expect(self, files: Sequence[PlannedFile]) -> None:
+        self._pool.expect(sum(file.size for file in files))
+
+    def write(self, file: PlannedFile) -> None:
+        upload, digest = self._held[file.name] = self._folder.begin(file), Digest()
+
+        def send(offset: int, block: memoryview) -> None:
+            if self._terms.read_back:
+                digest.append((offset, len(block), crc32(block)))
+            upload.write(block)
+
+        stream(replace(file, in_order=True), send, self._pool)
+        upload.finish()
+        if not self._holds_back and file.name not in self._plan.entry_points:
+            self._publish(file.name)
+            suffixes = {
+                ".overflow": self._terms.gave_warning(file.tensors),
+                ".verified": self._terms.read_back,
+                "": True,
+            }
+            for suffix in filter(suffixes.get, suffixes):
+                self._folder.put(self._mark(file, suffix), b"")
+
+    def _publish(self, name: str) -> None:
+        upload, digest = self._held[name]
+        upload.publish()
+        del self._held[name]
+        self._folder.place.system.forget_listings()
+        readers = ThreadPool(None, remote=True)
+        if not all(readers.map(lambda block: crc32(self._folder.read(name, *block[:2])) == block[2], digest)):
+            self._folder.remove(name)
+            raise OutputError(f"{name} reads back from {self.label} differently from what was sent. Run again.")
+
+    def commit(self) -> Outcome:
+        folder, plan = self._folder, self._plan
+        if not folder.only_file and _BEGUN not in self._marks:  # Another worker has committed, and tidied up.
+            self._tidy()
+            return Outcome(complete=True)
+        if awaited := self._awaited():
+            return Outcome(complete=False, awaited=awaited)
+        for name in self._outgoing():
+            if name not in plan.names or (self._holds_back and name in plan.entry_points):
+                folder.remove(name)
+        for file in sorted(plan.files, key=lambda file: plan.commit_order(file.name)):
+            if file.data is not None:
+                folder.put(file.name, file.data)
+            elif file.name in self._held:
+                self._publish(file.name)
+        self._tidy()
+        return Outcome(complete=True)
+
+    def _tidy(self) -> None:
+        if not self._folder.only_file:
+            self._folder.abort_uploads(self._plan.replaces, self._notes)
+            self._folder.remove(STAGING, recursive=True)
+
+    def _holds_result(self) -> bool:
+        """A worker that is run again may find that the others have finished the job."""
+        smallest_first = sorted(self._plan.files, key=lambda file: file.size)
+        is_alike = set(self._outgoing()) <= set(self._plan.names)
+        is_alike = is_alike and all(self._folder.size_of(file.name) == file.size for file in smallest_first)
+        return is_alike and all(map(self._is_copy_of, smallest_first))
+
+    def _is_copy_of(self, file: PlannedFile) -> bool:
+        def compare(offset: int, block: memoryview) -> None:
+            if self._folder.read(file.name, offset, len(block)) != block.tobytes():
+                raise _Differs
+
+        try:
+            stream(file, compare, self._pool.unwatched())
+        except _Differs:
+            return False
+        return True

@@ -1,0 +1,104 @@
+"""--step, on the folders of a run."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import fsdpconv
+from tests.support.common import CASES, assert_matches_case, assert_same, read_folder, save_dcp, snapshot
+
+
+def weights(step):
+    return {"fc.weight": torch.full((3, 3), float(step))}
+
+
+def save(pattern, step):
+    path = Path("run", pattern.format(step))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix in (".pt", ".ckpt"):
+        torch.save({"model": weights(step)}, path)
+    else:
+        save_dcp({"model": weights(step)}, path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "folder"),
+    [
+        ("checkpoint-{}/pytorch_model_fsdp_0", "checkpoint-100"),
+        ("global_step_{}/actor/model.pt", "global_step_100"),
+        ("checkpoint/step-{}", "step-100"),
+        ("iter_{:07}", "iter_0000100"),
+        ("checkpoints/{:010}", "0000000100"),
+        ("step{}/model_and_optim", "step100"),
+        ("ep1-ba{}", "ep1-ba100"),
+        ("epoch_{}/model.pt", "epoch_100"),
+        ("lightning_logs/version_0/checkpoints/epoch=1-step={}.ckpt", "epoch=1-step=100"),
+        ("checkpoint_{}.pt", "checkpoint_100"),
+    ],
+)
+def test_each_trainers_way_of_naming_steps(pattern, folder):
+    for step in (9, 20, 100):
+        save(pattern, step)
+    with pytest.raises(fsdpconv.AmbiguousError, match="--step latest"):
+        fsdpconv.convert("run", "out")
+    assert_same(fsdpconv.load_state_dict("run", step="latest"), weights(100))
+    assert_same(fsdpconv.load_state_dict("run", step=9), weights(9))
+    with pytest.raises(fsdpconv.AmbiguousError, match="It has: 9, 20, 100"):
+        fsdpconv.inspect("run", step=10)
+    assert fsdpconv.convert("run", "run/hf", step="all").complete
+    assert_same(read_folder(f"run/hf/{folder}"), weights(100))
+    assert [row.step for row in fsdpconv.inspect("run", step="all").steps] == [9, 20, 100]
+    assert fsdpconv.diff("run", f"run/hf/{folder}", step=100).equal
+
+
+def statuses(cli, status):
+    steps = json.loads(cli("to-safetensors", "run", "out", "--step", "all", "--json", status=status).out)["steps"]
+    return [step["status"] for step in steps]
+
+
+def test_running_it_again_during_training_converts_what_is_new(cli):
+    for step in (1, 2, 3, 4):
+        save("step-{}", step)
+    os.truncate("run/step-2/__0_0.distcp", 100)
+    os.rename("run/step-4/.metadata", "metadata")
+    os.mkdir("run/step-5")
+    source = snapshot("run")
+    assert statuses(cli, 1) == ["converted", "failed", "converted", "unfinished", "unfinished"]
+    assert sorted(os.listdir("out")) == ["step-1", "step-3"] and snapshot("run") == source
+    table = cli("inspect", "run", "--step", "all", status=1).out
+    assert "damaged" in table and "unfinished" in table and "OUT --step all" in table.replace(" --model BASE_MODEL", "")
+    assert_same(fsdpconv.load_state_dict("run", step="latest"), weights(3))
+    os.rename("metadata", "run/step-4/.metadata")
+    shutil.rmtree("run/step-2")
+    assert statuses(cli, 0) == ["skipped", "skipped", "converted", "unfinished"]
+    assert_same(read_folder("out/step-4"), weights(4))
+
+
+@pytest.mark.parametrize("sign", ["run/latest_checkpointed_iteration.txt", "run/step-1/trainer_state.json"])
+def test_a_step_whose_weights_are_whole_may_still_be_being_saved(sign):
+    for step in (1, 2):
+        save("step-{}/model", step)
+    Path(sign).write_text("1")
+    assert_same(fsdpconv.load_state_dict("run", step="latest"), weights(1))
+    assert_same(fsdpconv.load_state_dict("run", step=2), weights(2))
+
+
+def test_a_deepspeed_tag_without_its_fp32_weights_yet_is_not_the_latest():
+    case = "zero-2-tied-round-robin"
+    shutil.copytree(CASES / case / "ckpt/global_step1", "run/global_step1")
+    shutil.copytree("run/global_step1", "run/global_step2", ignore=shutil.ignore_patterns("*optim*"))
+    fsdpconv.convert("run", "out", step="latest", model=CASES / case / "model")
+    assert_matches_case("out", case)
+
+
+def test_two_runs_are_not_mixed_and_a_run_is_no_out():
+    save("actor/step-{}", 1)
+    save("critic/step-{}", 2)
+    with pytest.raises(fsdpconv.AmbiguousError, match="actor, critic"):
+        fsdpconv.convert("run", "out", step="latest")
+    with pytest.raises(fsdpconv.OutputError, match="own steps"):
+        fsdpconv.convert("run/actor", "run/actor", step="all", overwrite=True)
