@@ -4,11 +4,11 @@ import time
 from dataclasses import replace
 
 from fsdpconv.api.conversion import Conversion, StepOutcome
-from fsdpconv.api.writing import Writing, write
+from fsdpconv.api.writing import Writing, refuse_training_state, write
 from fsdpconv.errors import Error, OutputError, UsageError
 from fsdpconv.notes import LOG, Notes
 from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.job import Job, open_job_at
+from fsdpconv.pipeline.job import Job, open_job_at, refuse_warnings
 from fsdpconv.pipeline.options import Options
 from fsdpconv.pipeline.runs import Condition, Run, State
 from fsdpconv.pipeline.weights import Weights
@@ -21,6 +21,8 @@ from fsdpconv.writers.sinks.local.destination import STAGING
 def convert_all_steps(sources: list[str], out: str, options: Options, writing: Writing) -> Conversion:
     started, run = time.monotonic(), Run.at(sources, options.key, out)
     run.require_steps()
+    run.tell_of_others(notes := Notes())
+    refuse_warnings(options, notes)
     batch = _Batch(run, out, options, writing)
     done = [step for step in run.steps if batch.is_done(step)]
     conditions: dict[Entry, Condition] = {}
@@ -41,8 +43,10 @@ def convert_all_steps(sources: list[str], out: str, options: Options, writing: W
         bytes=sum(result.bytes for result in results),
         files=[file for result in results for file in result.files],
         config_changes=list(dict.fromkeys(change for result in results for change in result.config_changes)),
-        notes=list(dict.fromkeys(note for result in results for note in result.notes)),
-        warnings=list(dict.fromkeys(warning for result in results for warning in result.warnings)),
+        notes=list(dict.fromkeys([*notes.decisions, *(note for result in results for note in result.notes)])),
+        warnings=list(
+            dict.fromkeys([*notes.warnings, *(warning for result in results for warning in result.warnings)])
+        ),
         seconds=round(time.monotonic() - started, 3),
         steps=outcomes,
     )
@@ -64,6 +68,7 @@ class _Batch:
             if any(place.identity() == source.identity() for source in self._run.places(step, files)):
                 raise OutputError(f"OUT is {self._out}, which holds the run's own steps. Name a new folder last.")
             folders, names = place.listing() if place.is_dir() else ([], [])
+        refuse_training_state(self._output(step), [*folders, *names])
         return not self._writing.overwrite and STAGING not in folders and any(name in ENTRY_POINTS for name in names)
 
     def settle(self, step: Entry, condition: Condition | None) -> StepOutcome:
@@ -95,7 +100,10 @@ class _Batch:
         except UsageError:
             raise
         except Error as error:
+            with OpenFiles() as files:
+                if not any(place.is_dir() or place.is_file() for place in self._run.places(step, files)):
+                    return "skipped", "The trainer has removed it meanwhile."
             return "failed", str(error)
-        files = [replace(file, name=f"{step.name}/{file.name}") for file in result.files]
-        self.results.append(replace(result, files=files))
+        written = [replace(file, name=f"{step.name}/{file.name}") for file in result.files]
+        self.results.append(replace(result, files=written))
         return "converted" if result.complete or result.dry_run else "awaited", result.verdict

@@ -8,7 +8,7 @@ from typing import Unpack
 from fsdpconv.api.arguments import shard_size
 from fsdpconv.api.conversion import Conversion
 from fsdpconv.api.launchers import own_part
-from fsdpconv.api.writing import Writing, write
+from fsdpconv.api.writing import Writing, refuse_training_state, write
 from fsdpconv.errors import OutputError, UsageError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress
@@ -19,6 +19,7 @@ from fsdpconv.pipeline.options import Options, ReadOptions, Sources, parse_optio
 from fsdpconv.pipeline.runs import Run
 from fsdpconv.pipeline.stored import find_config
 from fsdpconv.pipeline.weights import Weights
+from fsdpconv.readers.finding.step_names import step_number
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.text import some
 from fsdpconv.transforms import averaging
@@ -52,11 +53,19 @@ def average(
     writing.require_consistent(options)
     if options.lora in ("adapter", "keep"):
         raise UsageError("average merges LoRA first: the means of its two factors do not make the mean update.")
-    if (last or len(paths)) < 2 or last == 0 or options.step == "all":
-        raise UsageError("average needs two or more checkpoints and then OUT, or a run's folder with --last N.")
+    if (len(paths) < 2 if last is None else last < 2 or len(paths) > 1) or options.step == "all":
+        raise UsageError("average needs two or more checkpoints and then OUT, or one run's folder with --last N.")
     shares = averaging.shares_of(last or len(paths), weights, ema)
+    with OpenFiles() as files:
+        if (place := files.place(out)).is_dir():
+            refuse_training_state(str(place), place.listing_if_allowed()[1])
 
     def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
+        numbers = [number for path in paths if (number := step_number(os.path.basename(path.rstrip("/")))) is not None]
+        if (ema, weights) != (None, None) and len(numbers) == len(paths) and numbers != sorted(numbers):
+            notes.warn(
+                f"The steps are weighted in the order {some(numbers, 20)}, as they were given, and not oldest first."
+            )
         jobs = _open_jobs(paths, last, options, open_files, notes, os.fspath(out))
         return _mean_of(jobs, shares, notes)
 

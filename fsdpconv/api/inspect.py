@@ -55,6 +55,7 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
     run.require_steps()
     rows: list[StepInfo] = []
     latest = None
+    run.tell_of_others(notes := Notes())
     for step, (state, reason) in run.newest_first():
         with OpenFiles() as files:
             row = StepInfo(step.number, str(run.places(step, files)[0]), state.value, problem=reason or None)
@@ -75,8 +76,17 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
         rows.insert(0, row)
     problems = [f"{row.source}: {row.problem}" for row in rows if row.state == State.DAMAGED.value]
     summary = latest or Inspection(sources[0], "", 0, None, [])
+    summary.notes, summary.warnings = notes.decisions + summary.notes, notes.warnings + summary.warnings
     command = summary.command and re.sub(r" --step [0-9]+", " --step all", summary.command)
-    return replace(summary, source=sources[0], steps=rows, problems=problems, ok=not problems, command=command)
+    return replace(
+        summary,
+        source=sources[0],
+        steps=rows,
+        problems=problems,
+        ok=not problems,
+        damaged=bool(problems),
+        command=command,
+    )
 
 
 def _inspect(src: Sources, options: Options, notes: Notes, save_layout: PathLike | None) -> Inspection:
@@ -108,6 +118,7 @@ def _recorded(report: Inspection, questions: tuple[type[Error], ...] = (Ambiguou
         yield
     except Error as error:
         is_question = isinstance(error, questions) and not isinstance(error, UnrelatedCopiesError)
+        report.damaged |= isinstance(error, DamagedError | UnrelatedCopiesError) and not is_question
         messages = report.needs if is_question else report.problems
         if str(error) not in messages and len(messages) < _MOST_PROBLEMS:
             messages.append(str(error))
@@ -116,7 +127,7 @@ def _recorded(report: Inspection, questions: tuple[type[Error], ...] = (Ambiguou
 def _find_damage(checkpoint: Checkpoint, report: Inspection) -> None:
     """In every sub-tree. Tensors with one cause, such as a missing file, share one error."""
     faults = dict.fromkeys(map(str, checkpoint.problems + checkpoint.partial_damage))
-    report.problems = list(faults)[:_MOST_PROBLEMS]
+    report.problems, report.damaged = list(faults)[:_MOST_PROBLEMS], bool(faults)
     if not report.problems:
         for tensor in checkpoint.tensors.values():
             tensor = tensor.build() if isinstance(tensor, Deferred) else tensor

@@ -71,5 +71,7 @@ class Inspection:
     warnings: list[str] = field(default_factory=list)
     trainer: str | None = None
     """Who saved it, where that is recognised."""
+    damaged: bool = False
+    """Whether any of the problems is damage, and not only something that cannot be converted as asked."""
     steps: list[StepInfo] = field(default_factory=list)
     """For `step="all"`, where the other fields are those of the latest whole step."""

@@ -1,6 +1,7 @@
 """What the jobs that write a folder share: their options, and the way from weights to OUT."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from functools import partial
 
 from fsdpconv.api.arguments import check_threads, local_output
 from fsdpconv.api.conversion import Conversion, summarise, vouch
-from fsdpconv.errors import UsageError
+from fsdpconv.errors import OutputError, UsageError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline.job import Job
@@ -24,6 +25,8 @@ from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.destination import Destination, FileDestination
 from fsdpconv.writers.sinks.local.sink import LocalSink
 from fsdpconv.writers.sinks.sink import Sink, Terms, deliver
+
+_TRAINING_STATE = re.compile(r"trainer_state\.json|(optimizer|scheduler)\.(pt|bin)|(rng_state|random_states).*")
 
 Source = Callable[[OpenFiles, Notes], tuple[Job, Weights]]
 """Opens what is to be written, and takes it through the steps."""
@@ -75,6 +78,14 @@ def write(source: Source, out: PathLike, writing: Writing) -> Conversion:
         job.begin_checking()
         outcome = deliver(plan, sink, notes, partial(vouch, job, weights, every_crc=writing.verify))
     return summarise(job, weights, plan, out, outcome, started)
+
+
+def refuse_training_state(out: str, names: list[str]) -> None:
+    """For jobs that take many checkpoints. A Trainer's holds safetensors, which --overwrite would replace."""
+    if state := [name for name in names if _TRAINING_STATE.fullmatch(name)]:
+        raise OutputError(
+            f"OUT is {out}, a trainer's checkpoint with {state[0]}. Did you forget OUT? Name a new folder last."
+        )
 
 
 def _file_name(out: PathLike, open_files: OpenFiles) -> str:

@@ -8,6 +8,7 @@ from fsdpconv.running.report import RunReport
 from fsdpconv.text import plural, size, some
 
 _MOST_OF_A_KIND = 3
+_MISMATCHES = {"missing", "shape"}
 
 
 def examine(*, json: bool = False, **arguments: Any) -> int:
@@ -31,10 +32,11 @@ def _render(report: CheckReport) -> None:
     say_notes(report.notes)
     for severity, kind in dict.fromkeys((finding.severity, finding.kind) for finding in report.findings):
         alike = [finding for finding in report.findings if (finding.severity, finding.kind) == (severity, kind)]
+        label = "mismatch" if severity == "damage" and kind in _MISMATCHES else severity
         for finding in alike[:_MOST_OF_A_KIND]:
-            say(f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message, label=severity)
+            say(f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message, label=label)
         if rest := alike[_MOST_OF_A_KIND:]:
-            say(f"Likewise {some((finding.tensor or finding.message for finding in rest), 8)}.", label=severity)
+            say(f"Likewise {some((finding.tensor or finding.message for finding in rest), 8)}.", label=label)
     for item in report.not_checked:
         say(f"Not checked: {item.rstrip('.')}.")
     if report.verdict and not report.verdict.startswith("Not checked"):
@@ -42,9 +44,7 @@ def _render(report: CheckReport) -> None:
     if report.run:
         _render_run(report.run)
     kinds = {finding.kind for finding in report.findings if finding.severity == "damage"}
-    verdict = (
-        "No damage found" if report.ok else "Does not fit the model" if kinds <= {"missing", "shape"} else "Damaged"
-    )
+    verdict = "No damage found" if report.ok else "Does not fit the model" if kinds <= _MISMATCHES else "Damaged"
     say(f"{verdict}: read {plural(report.tensors, 'tensor')} ({size(report.bytes)}) of {report.source}.")
 
 

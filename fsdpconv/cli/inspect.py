@@ -48,6 +48,7 @@ def _render_steps(report: Inspection) -> None:
     ]
     table([("step", "state", "format", "ranks", "parameters", "size", "path"), *rows], right=[0, 3, 4, 5])
     say()
+    say_notes(report.notes)
     for step in report.steps:
         if step.problem:
             say(f"Step {step.step}: {step.problem}", label="damage" if step.state == "damaged" else "note")
@@ -78,7 +79,7 @@ def _render(report: Inspection, every_tensor: bool) -> None:
     say()
     say_notes(report.notes)
     for problem in report.problems:
-        say(problem, label="problem")
+        say(problem, label="damage" if report.damaged else "error")
     for need in report.needs:
         say(need, label="needs")
     if report.ok:

@@ -39,7 +39,7 @@ class Command(NamedTuple):
 
     @property
     def summary(self) -> str:
-        return f"{(self.run.__doc__ or '').partition('.')[0]}."
+        return f"{(self.run.__doc__ or '').splitlines()[0].partition('. ')[0].rstrip('.')}."
 
 
 Arguments = dict[str, Any]

@@ -178,5 +178,6 @@ def _misfit(unit: Unit, units: list[Unit], members: dict[str, list[Entry]], orig
     )
     return DamagedError(
         f"The layout does not fit the checkpoint: {counts}.{padding} It must describe the model exactly as it was "
-        "trained, with any added tokens, heads or adapters. `inspect --save-layout` writes it out to be corrected."
+        "trained, with any added tokens, heads or adapters. `inspect --save-layout` writes it out to be corrected, "
+        "and then given as --layout."
     )

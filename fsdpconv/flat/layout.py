@@ -60,7 +60,8 @@ class FlatLayout:
             )
         if document.get("version") != FORMAT_VERSION or not isinstance(document.get("tensors"), list):
             raise DamagedError(
-                f'{origin} is no layout, which has "version": 1 and a list "tensors". See `inspect --save-layout`.'
+                f'{origin} is no layout, which has "version": 1 and a list "tensors". '
+                "`inspect --save-layout` writes one for --layout."
             )
         entries: dict[str, Entry] = {}
         for number, row in enumerate(document["tensors"], 1):

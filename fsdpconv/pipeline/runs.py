@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from fsdpconv.errors import AmbiguousError, DamagedError, SourceError, UnsupportedError
 from fsdpconv.notes import Notes
+from fsdpconv.readers.finding.hints import is_named_as_state
 from fsdpconv.readers.finding.locate import locate
-from fsdpconv.readers.finding.runs import Entry, step_number, steps_in
+from fsdpconv.readers.finding.runs import Entry, steps_in
+from fsdpconv.readers.finding.step_names import step_number
 from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
-from fsdpconv.text import number_ranges
+from fsdpconv.text import number_ranges, some
 
 # Trainers write these after the weights. A step that lacks one which the step before it has is not finished.
 _WRITTEN_LATE = re.compile(r"trainer_state\.json|huggingface|config\.json|metadata\.json|latest|.*(optim_states\.pt)")
@@ -38,6 +40,7 @@ class Run:
 
     sources: list[str]
     steps: list[Entry]
+    others: list[Entry]
     key: str | None
 
     @classmethod
@@ -47,15 +50,30 @@ class Run:
                 if not ((place := files.place(source)).is_dir() or place.is_file()):
                     raise SourceError(f"{place} does not exist.")
             found = [steps_in(files.place(source), files.place(out) if out else None) for source in sources]
-        return cls(sources, sorted({entry.number: entry for steps in found[::-1] for entry in steps}.values()), key)
+        steps = sorted({entry.name: entry for series in found for entry in series.steps}.values())
+        if len(sources) > 1 and steps and not set.intersection(*({e.name for e in series.steps} for series in found)):
+            raise AmbiguousError(
+                f"{some(sources)} have no step in common, so they are not one run's folders on its nodes."
+            )
+        return cls(sources, steps, found[0].others, key)
+
+    def tell_of_others(self, notes: Notes) -> None:
+        if self.others:
+            orders = {step.step.order for step in self.steps}
+            say = notes.tell if all(other.step.order in orders for other in self.others) else notes.warn
+            names = some(other.name for other in self.others)
+            say(f"Took the steps that are named like {self.steps[-1].name}, and left out {names}. Any can be SRC.")
 
     def places(self, step: Entry, files: OpenFiles) -> list[Place]:
         places = [step.place_in(files.place(source)) for source in self.sources]
         return [place for place in places if place.is_dir() or place.is_file()] or places[:1]
 
     def numbered(self, number: int) -> Entry:
-        if step := next((step for step in self.steps if step.number == number), None):
-            return step
+        found = [step for step in self.steps if step.number == number]
+        if len(found) > 1:
+            raise AmbiguousError(f"{some(step.name for step in found)} are all step {number}. Pass one of them as SRC.")
+        if found:
+            return found[0]
         numbers = number_ranges(step.number for step in self.steps)
         raise AmbiguousError(f"{self.sources[0]} has no step {number}. It has: {numbers}.")
 
@@ -77,7 +95,7 @@ class Run:
         """Going by metadata alone."""
         with OpenFiles() as files:
             places = self.places(step, files)
-            if step.is_temporary:
+            if step.step.is_temporary:
                 return Condition(State.UNFINISHED, "It has a temporary name.")
             candidate, fault = _first_fault(places, self.key)
             # DCP writes its table of contents last, so files that are short of it will not grow.
@@ -91,9 +109,9 @@ class Run:
         place = self.places(step, files)[0]
         for tracker in (place.parent / name for name in _TRACKERS):
             named = step_number(tracker.open().read(0, 256).decode("latin1").strip()) if tracker.is_file() else None
-            if named and named[0] < step.number:
-                return f"{tracker} still names step {named[0]}."
-        earlier = [each for each in self.steps if each.number < step.number]
+            if named is not None and named < step.number:
+                return f"{tracker} still names step {named}."
+        earlier = self.steps[: self.steps.index(step)]
         if earlier and not step.is_file and step == self.steps[-1]:
             lacking = _late_files(self.places(earlier[-1], files)) - _late_files(self.places(step, files))
             return f"It has no {min(lacking)} yet, as {earlier[-1].name} has." if lacking else None
@@ -102,6 +120,7 @@ class Run:
     def latest(self, count: int, notes: Notes, until: int | None = None) -> list[Entry]:
         """The last whole steps, in ascending order."""
         chosen: list[Entry] = []
+        self.tell_of_others(notes)
         steps = self.steps if until is None else self.steps[: self.steps.index(self.numbered(until)) + 1]
         reason = ""
         for step, (state, reason) in self.newest_first(steps):
@@ -123,6 +142,8 @@ def _first_fault(places: list[Place], key: str | None) -> tuple[Candidate | None
     candidate = None
     try:
         candidate = locate(places, Notes(quiet=True), key)
+        if key is None and is_named_as_state(candidate):
+            return candidate, f"{places[0]} has training state, but no weights."
         checkpoint = candidate.read()
     except (DamagedError, SourceError) as error:
         return candidate, str(error)
@@ -141,7 +162,7 @@ def chosen_places(run: Run, step: int | str, files: OpenFiles, notes: Notes) -> 
     """For `latest` or a number. A source that is one checkpoint is its own latest step."""
     if not run.steps:
         places = [files.place(source) for source in run.sources]
-        if step != "latest" and (step_number(places[0].name) or [None])[0] != step:
+        if step != "latest" and step_number(places[0].name) != step:
             run.require_steps()
         return places
     if isinstance(step, int):

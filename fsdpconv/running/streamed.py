@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.tensors import views
-from fsdpconv.tensors.computed import Cast
+from fsdpconv.tensors.computed import Cast, Constant
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import LazyTensor
 
@@ -29,20 +29,21 @@ def loaded(source: LazyTensor) -> Any:
 class Streamed(torch.Tensor):  # type: ignore[misc]
     """Of an embedding, a linear layer or a stack of experts, only some rows are in memory at a time."""
 
-    _source: LazyTensor | None
+    _held: list[LazyTensor | None]
+    """The source, in a list that detached twins share."""
     _label: str
 
     def __new__(cls, name: str, shape: tuple[int, ...], source: LazyTensor | None) -> Any:
         """Without a source, it stands for a tensor that the checkpoint lacks, and that text may not need."""
         tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
-        tensor._source, tensor._label = source, name
+        tensor._held, tensor._label = [source], name
         return tensor
 
     @property
     def source(self) -> LazyTensor:
-        if self._source is None:
+        if (source := self._held[0]) is None:
             raise UnsupportedError(f"it lacks {self._label}, or has it in another shape")
-        return self._source
+        return source
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,8 +60,17 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first = args[0] if args and isinstance(args[0], cls) else None
+        if first is not None and function is torch.ops.aten.detach.default:
+            (twin := cls(first._label, first.shape, None))._held = first._held
+            return twin
         args, kwargs = tree_map(lambda each: loaded(each.source) if isinstance(each, cls) else each, (args, kwargs))
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        if first is None or not function._schema.is_mutable:
+            return result
+        # RWKV rescales some weights before its first pass, and those must then stay in memory.
+        first._held[0] = Constant(args[0].contiguous().numpy().tobytes(), F32, tuple(first.shape))
+        return first
 
 
 def _is_number(index: Any) -> bool:

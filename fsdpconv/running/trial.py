@@ -90,7 +90,9 @@ class _Trial:
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=job.options.trust_remote_code)
 
     def _room(self) -> int:
-        return min(_MOST_TOKENS, self._config.number("max_position_embeddings", "n_positions") or _MOST_TOKENS)
+        return min(
+            _MOST_TOKENS, self._config.number("max_position_embeddings", "n_positions", "max_seq_len") or _MOST_TOKENS
+        )
 
     def _ids(self, tokenizer: Any, text: str) -> list[int]:
         ids: list[int] = tokenizer(text[: 100 * _MOST_TOKENS]).input_ids
@@ -115,11 +117,19 @@ class _Trial:
             job.notes.tell(f"The weights of --model could not be run for comparison: {str(error).rstrip('.')}.")
             return None
 
-    def _answer(self, model: Any, tokenizer: Any, prompt: str) -> str:
-        if tokenizer.chat_template:
+    def _as_chat(self, tokenizer: Any, prompt: str) -> str | None:
+        try:
             turns = [{"role": "user", "content": prompt}]
-            prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-        ids = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template).input_ids
+            return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        except Exception as error:  # A template can raise anything.
+            self._job.notes.warn(
+                f"The chat template refuses the prompt ({str(error)[:200]}), so it was given as it is."
+            )
+            return None
+
+    def _answer(self, model: Any, tokenizer: Any, prompt: str) -> str:
+        chat = self._as_chat(tokenizer, prompt) if tokenizer.chat_template else None
+        ids = tokenizer(chat or prompt, add_special_tokens=not chat).input_ids
         if not 0 < len(ids) < self._room():
             raise UsageError(f"--prompt must have from 1 to {self._room() - 1:,} tokens, and has {len(ids):,}.")
         homes = [folder for folder in self._job.folders if "generation_config.json" in folder.names]

@@ -11,7 +11,7 @@ from typing import Any
 from fsdpconv.errors import SourceError, UnsupportedError, missing_extra
 from fsdpconv.storage.retries import retried
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_EXTRAS = {"s3": "s3", "gs": "gcs"}
 _SECONDS_OF_SILENCE = 60
 _AT_COMMIT = re.compile(r"@[0-9a-f]{40}/")
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/@]*@")
@@ -22,6 +22,7 @@ def connect(url: str) -> tuple[System, str]:
     """The system of a URL, and the path on it."""
     # Ranges are planned, and each is read once, so a cache would only copy whole files to disk.
     url = re.sub(r"^((simple|file|block)cache::)+", "", url)
+    url = re.sub(r"^gcs://", "gs://", re.sub(r"^s3a://", "s3://", url))  # One place has one name.
     scheme = url.partition("://")[0]
     try:
         from fsspec.core import url_to_fs

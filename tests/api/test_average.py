@@ -123,7 +123,14 @@ def test_a_flipped_bit_in_any_of_them_is_refused():
 
 @pytest.mark.parametrize(
     "words",
-    ["a out", "a b out --weights 1", "a b out --ema 1", "a b out --ema 0.5 --weights 1,1", "a b out --lora keep"],
+    [
+        "a out",
+        "a b out --last 2",
+        "a b out --weights 1",
+        "a b out --ema 1",
+        "a b out --ema 0.5 --weights 1,1",
+        "a b out --lora keep",
+    ],
 )
 def test_wrong_usage(words, cli):
     assert cli("average", *words.split(), status=2).err.startswith("error:")

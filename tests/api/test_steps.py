@@ -102,3 +102,47 @@ def test_two_runs_are_not_mixed_and_a_run_is_no_out():
         fsdpconv.convert("run", "out", step="latest")
     with pytest.raises(fsdpconv.OutputError, match="own steps"):
         fsdpconv.convert("run/actor", "run/actor", step="all", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("names", "others"),
+    [
+        (["checkpoint-1-900", "checkpoint-1-1000", "checkpoint-2-1100"], []),
+        (["epoch_0_step_100", "epoch_0_step_200", "epoch_1_step_100"], []),
+        (["step_500", "step_1k", "step_2k"], []),
+        (["model_step_1.pt", "model_step_2.pt"], ["ema_step_1.pt", "ema_step_2.pt"]),
+        (["epoch=0-step=1.ckpt", "epoch=1-step=2-v1.ckpt"], ["epoch=1-step=2.ckpt"]),
+        (["step_100", "step_200"], ["epoch_0", "epoch_1", "epoch_2"]),
+        (["checkpoint-4", "checkpoint-8"], ["hf-step-12", "avg-step-99"]),
+    ],
+)
+def test_the_order_of_time_and_what_is_no_step(names, others):
+    for number, name in enumerate([*others, *names]):
+        save(name, number)
+    Path("run/eval-step-999").mkdir()
+    result = fsdpconv.convert("run", "out", step="all")
+    assert [Path(step.source).name for step in result.steps] == names and result.complete
+    assert all(Path(name).stem in " ".join(result.notes + result.warnings) for name in others)
+    assert_same(fsdpconv.load_state_dict("run", step="latest"), weights(number))
+
+
+def test_a_step_that_has_lost_its_weights_or_is_rotated_away():
+    for step in (1, 2, 3):
+        save("checkpoint-{}/model.pt", step)
+    os.rename("run/checkpoint-3/model.pt", "run/checkpoint-3/rng_state.pth")
+    assert_same(fsdpconv.load_state_dict("run", step="latest"), weights(2))
+    rotate = lambda *_: shutil.rmtree("run/checkpoint-2", ignore_errors=True)  # noqa: E731
+    result = fsdpconv.convert("run", "out", step="all", progress=rotate)
+    assert [step.status for step in result.steps] == ["converted", "skipped", "unfinished"]
+
+
+def test_a_trainers_safetensors_are_never_out():
+    for step in (1, 2):
+        save("checkpoint-{}", step)
+    fsdpconv.convert("run", "other", step="all")
+    Path("other/checkpoint-2/trainer_state.json").write_text("{}")
+    with pytest.raises(fsdpconv.OutputError, match="Did you forget OUT"):
+        fsdpconv.convert("run", "other", step="all", overwrite=True)
+    with pytest.raises(fsdpconv.OutputError, match="Did you forget OUT"):
+        fsdpconv.average(["run/checkpoint-1", "run/checkpoint-2"], "other/checkpoint-2", overwrite=True)
+    assert "order 2, 1" in fsdpconv.average(["run/checkpoint-2", "run/checkpoint-1"], "out", ema=0.5).warnings[0]

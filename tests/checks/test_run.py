@@ -15,7 +15,7 @@ from fsdpconv.pipeline.options import parse_options
 from fsdpconv.running.model import logits_of, streamed_model
 from fsdpconv.storage.open_files import OpenFiles
 from tests.support import zoo
-from tests.support.common import FIXTURES, IDS, logits, save_config, save_dcp
+from tests.support.common import FIXTURES, IDS, load_strictly, logits, randomize, save_config, save_dcp
 
 EXAMPLE = FIXTURES / "example"
 
@@ -47,6 +47,18 @@ def test_the_logits_are_from_pretraineds(name, monkeypatch):
             streamed_model(weights.tensors, weights.config, None, trust_remote_code=False), IDS[0].tolist()
         )
     torch.testing.assert_close(found, logits(type(model).from_pretrained("expected"))[0], atol=1e-4, rtol=1e-4)
+
+
+def test_weights_that_the_model_changes_in_place(monkeypatch):
+    monkeypatch.setattr("fsdpconv.running.model._KEPT_ELEMENTS", 0)
+    config = transformers.RwkvConfig(vocab_size=37, hidden_size=16, num_hidden_layers=4, rescale_every=1)
+    randomize(transformers.RwkvForCausalLM(config)).save_pretrained("model")
+    with OpenFiles() as files:
+        weights = steps.run(open_job("model", parse_options({}), files, Notes()))
+        found = logits_of(
+            streamed_model(weights.tensors, weights.config, None, trust_remote_code=False), IDS[0].tolist()
+        )
+    torch.testing.assert_close(found, logits(load_strictly("model"))[0], atol=1e-4, rtol=1e-4)
 
 
 def test_the_loss_and_the_continuation_of_a_text(cli):

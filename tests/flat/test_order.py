@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -191,3 +192,24 @@ def test_phi_from_before_its_projections_were_separate_is_refused():
     edit_json("base/config.json", transformers_version="4.36.0")
     with pytest.raises(fsdpconv.AmbiguousError, match="Phi"):
         fsdpconv.convert("dcp", "out", model="base")
+
+
+def test_a_model_with_other_modules_is_settled_by_a_layout():
+    model = language_model()
+    mlp = model.model.layers[0].mlp
+    mlp.widening = mlp._modules.pop("up_proj")
+    save_flat(model)
+    with pytest.raises(fsdpconv.Error, match=r"other modules.*--layout"):
+        fsdpconv.load_state_dict("ranks", model="base")
+    torch.save(model.state_dict(), "reference.pt")
+    assert_same(fsdpconv.load_state_dict("ranks", layout="reference.pt"), model.state_dict())
+
+
+def test_a_layout_replaces_transformers(copy_case, monkeypatch):
+    copy_case(case := "flat-111-gpt2-tied")
+    fsdpconv.inspect("ckpt", model="model", save_layout="layout.json")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(fsdpconv.UnsupportedError, match="--layout can replace"):
+        fsdpconv.convert("ckpt", "out", model="model")
+    fsdpconv.convert("ckpt", "out", model="model", layout="layout.json")
+    assert_matches_case("out", case)

@@ -39,7 +39,15 @@ def push(hub, *options, folder="out", status=0, **environment):
         "NO_PROXY": "127.0.0.1",
         "TMPDIR": os.getcwd(),
     }
-    command = [sys.executable, "-c", PROGRAM, "push", folder, "me/model", *options]
+    command = [
+        os.environ.get("FSDPCONV_PUSH_PYTHON", sys.executable),
+        "-c",
+        PROGRAM,
+        "push",
+        folder,
+        "me/model",
+        *options,
+    ]
     done = subprocess.run(command, env=clean | environment, capture_output=True, text=True, timeout=120)
     said = done.stdout + done.stderr
     assert done.returncode == status and "Traceback" not in said and TOKEN not in said and "\x1b" not in said, said
@@ -156,6 +164,9 @@ def test_an_adapter_leaves_a_whole_model_in_place(hub):
     hub.branches["main"] |= snapshot("out")
     said = push(hub, "--lora-alpha", "8", folder=CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1")
     assert "whole model" in said and {"adapter_model.safetensors", *snapshot("out")} <= hub.branches["main"].keys()
+    del hub.branches["main"]["adapter_model.safetensors"], hub.branches["main"]["adapter_config.json"]
+    push(hub, "--lora-alpha", "8", "--revision", "lora", folder=CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1")
+    assert "adapter_config.json" in hub.branches["lora"] and "adapter_config.json" not in hub.branches["main"]
 
 
 @pytest.mark.parametrize("source", [["out"], [SOURCE["src"], *CHECKPOINT]])
@@ -170,3 +181,18 @@ def test_a_commit_is_tried_again(hub):
     hub.failure = lambda method, path: codes.pop() if "/commit/" in path and codes else None
     push(hub)
     assert not codes and snapshot("out").items() <= hub.branches["main"].items()
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "sizes"),
+    [
+        ("hub.upload._MOST_FILES", 6, ("1kB", "1MB")),
+        ("hub.upload._LARGEST_FILE", 9000, ("1MB", "4kB")),
+        ("limits.JSON_BYTES", 1500, ("1MB", "4kB")),
+    ],
+)
+def test_limits_that_another_shard_size_meets(limit, value, sizes, monkeypatch):
+    monkeypatch.setattr(f"fsdpconv.{limit}", value)
+    with pytest.raises(fsdpconv.Error, match="Raise --max" if sizes[0] == "1kB" else "Lower --max"):
+        fsdpconv.push(SOURCE["src"], "me/model", dry_run=True, max_shard_size=sizes[0])
+    assert fsdpconv.push(SOURCE["src"], "me/model", dry_run=True, max_shard_size=sizes[1]).files

@@ -158,3 +158,17 @@ def test_only_what_load_lora_weights_adapts_gets_its_file(pipeline):
         fsdpconv.convert(f"ckpt-{name}", name, model=f"base/{name}", lora="adapter", lora_alpha=8)
     assert {name.partition(".")[0] for name in read_folder("unet_2")} == {"unet", "base_model"}
     assert not Path("vae/pytorch_lora_weights.safetensors").exists()
+
+
+def test_an_adapter_with_whole_modules_opens_in_peft_or_merges(pipeline):
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_q"], modules_to_save=["conv_out"])
+    save_dcp(shake(peft.get_peft_model(pipeline.unet, config)).state_dict())
+    options = {"model": "base/unet", "lora_alpha": 6}
+    assert (
+        "PeftModel.from_pretrained, or use --lora merge"
+        in fsdpconv.convert("ckpt", "out", lora="adapter", **options).warnings[0]
+    )
+    peft.PeftModel.from_pretrained((adapted := opened()).unet, "out")
+    assert are_alike(image(adapted), image(pipeline))
+    fsdpconv.convert("ckpt", "merged", lora="merge", **options)
+    assert are_alike(image(opened(unet=diffusers.UNet2DConditionModel.from_pretrained("merged"))), image(pipeline))

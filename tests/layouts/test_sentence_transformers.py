@@ -90,6 +90,24 @@ def test_a_module_that_the_base_does_not_describe_is_refused(base, width, model)
     save_dcp(model.state_dict())
     with pytest.raises(fsdpconv.Error, match=r"SentenceTransformer\.save"):
         fsdpconv.convert("ckpt", "out", model=base)
+    fsdpconv.convert("ckpt", "without", model="bert", exclude="2.*")
+    assert read_folder("without").keys() == read_folder("bert").keys()
+    model.save("as-trained", create_model_card=False)
+    fsdpconv.convert("ckpt", "out", model="as-trained")
+    assert torch.equal(embeddings("out"), embeddings(model))
+
+
+def test_a_router_is_refused_and_its_state_dict_loads(model):
+    routed = SentenceTransformer(
+        modules=[modules.Router.for_query_document([model[0]], [model[0]]), model[1]], device="cpu"
+    )
+    routed.save("routed", create_model_card=False)
+    save_dcp(shake(routed).state_dict())
+    with pytest.raises(fsdpconv.UnsupportedError, match="to-torch --names stored"):
+        fsdpconv.convert("ckpt", "out", model="routed")
+    fsdpconv.to_torch("ckpt", "state.pt", names="stored")
+    (fresh := SentenceTransformer("routed", device="cpu")).load_state_dict(torch.load("state.pt"))
+    assert torch.equal(embeddings(fresh), embeddings(routed))
 
 
 @pytest.mark.network

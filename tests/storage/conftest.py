@@ -62,6 +62,7 @@ def s3(monkeypatch):
         return s3_backends[DEFAULT_ACCOUNT_ID]["aws"].get_object(bucket, key).value
 
     state.upload, state.download, state.url, state.endpoint = upload, download, f"s3://{bucket}", endpoint
+    state.client = client
     state.unfinished = lambda: client.list_multipart_uploads(Bucket=bucket).get("Uploads", [])
     yield state
     server.shutdown()

@@ -80,3 +80,24 @@ def test_an_answer_that_is_too_short_is_asked_for_again(s3, monkeypatch):
     fsdpconv.convert(url, "out")
     assert not cuts
     assert_matches_case("out", "dcp-llama-uneven")
+
+
+def test_a_read_that_the_network_broke_is_resumed(s3):
+    save_dcp(weights := {f"{name}.weight": torch.rand(30, 30) for name in "ab"})
+    url = s3.upload("ckpt")
+    s3.before_read = lambda: "500 Oops" if list(Path().rglob("model-*.safetensors")) else None
+    with pytest.raises(fsdpconv.SourceError, match="--resume"):
+        fsdpconv.convert(url, "out", max_shard_size=4000, resume=True)
+    s3.before_read = lambda: None
+    assert "Kept 1 finished shard" in fsdpconv.convert(url, "out", max_shard_size=4000, resume=True).notes[0]
+    assert_same(read_folder("out"), weights)
+
+
+def test_an_archived_object_is_not_asked_for_again(s3):
+    save_dcp({"a.weight": torch.rand(3, 3)})
+    url = s3.upload("ckpt")
+    bucket = url.split("/")[2]
+    s3.client.put_object(Bucket=bucket, Key="run/.metadata", Body=b"x" * 99, StorageClass="GLACIER")
+    with pytest.raises(fsdpconv.SourceError, match="archived: restore it"):
+        fsdpconv.inspect(url)
+    assert len(s3.reads) == 1

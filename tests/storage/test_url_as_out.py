@@ -103,6 +103,8 @@ def test_every_step_of_a_run_on_s3_into_s3(s3):
     run = s3.upload("steps")
     for status in ("converted", "skipped"):
         assert [step.status for step in fsdpconv.convert(run, f"{s3.url}/out", step="all").steps] == [status] * 2
+    with pytest.raises(fsdpconv.OutputError, match="own steps"):
+        fsdpconv.convert(run, run.replace("s3:", "s3a:"), step="all", overwrite=True)
     assert s3.download("out/step-2") == local("steps/step-2")
 
 

@@ -14,8 +14,8 @@ from fsdpconv.readers.finding.hints import (
     is_named_as_state,
     step_names,
 )
-from fsdpconv.readers.finding.runs import step_number
 from fsdpconv.readers.finding.search import search
+from fsdpconv.readers.finding.step_names import step_number
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.subtrees import OPTIMIZER, weight_groups
 from fsdpconv.storage.base import Place
