@@ -25,7 +25,7 @@ from chart import draw
 MAKE = [sys.executable, str(Path(__file__).with_name("make_checkpoint.py"))]
 BIN = Path(sys.executable).parent
 OURS = str(BIN / "fsdpconv")
-PEERS = ("accelerate", "dcp_to_torch", "zero_to_fp32")
+PEERS = ("accelerate", "dcp_to_torch", "zero_to_fp32", "torch script")
 
 # A virtual machine hands free pages back to its host, and whoever uses them next pays several times over for it.
 TOUCH_MEMORY = """import mmap
@@ -171,10 +171,54 @@ def run_reading(options):
     return results
 
 
+def run_average(options):
+    """Four copies of one checkpoint, so that the mean can be checked against its values."""
+    source, out = source_of("dcp", options.work), options.work / "out"
+    copies = [source, *(options.work / f"dcp-copy-{number}" for number in range(3))]
+    for copy in copies[1:]:
+        if not copy.exists():
+            shutil.copytree(source, copy)
+    commands = {
+        "cat and cp": ["sh", "-c", 'cat "$2"/* "$3"/* "$4"/* "$5"/* > /dev/null; cp -r "$2" "$1"', "sh", out, *copies],
+        "torch script": [sys.executable, Path(__file__).with_name("plain_average.py"), out, *copies],
+        "fsdpconv": [OURS, "average", *copies, out],
+    }
+    rounds = {name: options.peer_rounds if name in PEERS else options.rounds for name in commands}
+    results = race({name: commands[name] for name in commands if rounds[name]}, rounds, copies, out)
+    subprocess.run([*MAKE, source, "--check", out], check=True)
+    for folder in (out, *copies[1:]):
+        remove(folder)
+    return results
+
+
+def run_model(options):
+    """The 2.2 GB has TinyLlama's sizes, and random values."""
+    base, source = options.work / "base", source_of("dcp", options.work)
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/example/base-model", base, dirs_exist_ok=True)
+    sizes = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 4}
+    (base / "config.json").write_text(
+        json.dumps({"model_type": "llama", "architectures": ["LlamaForCausalLM"]} | sizes)
+    )
+    commands = {
+        "imports": [sys.executable, "-c", "from transformers import AutoTokenizer, LlamaForCausalLM"],
+        "check --run": [OURS, "check", source, "--model", base, "--run", "--strict"],
+    }
+    return race(commands, dict.fromkeys(commands, max(1, options.peer_rounds)), [source], options.work / "out")
+
+
+OTHERS = {
+    "average": ("The mean of four times 2.2 GB", run_average),
+    "run": ("Running the 2.2 GB", run_model),
+    "reading": ("Reading 2.2 GB, and start-up", run_reading),
+}
+
+
 def show(title, results):
     print(f"\n{title}")
     for name, result in results.items():
-        against = "import torch" if name in ("inspect", "--help") else "cp" if "cp" in results else "without optimizer"
+        baseline = next(each for each in ("cp", "cat and cp", "imports", "without optimizer") if each in results)
+        against = "import torch" if name in ("inspect", "--help") else baseline
         if name in PEERS:
             against = "fsdpconv"
         ratio = f"{result['seconds'] / results[against]['seconds']:6.2f} x {against}" if name != against else ""
@@ -185,7 +229,7 @@ def show(title, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} and reading (default: all)")
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join([*CASES, *OTHERS])} (default: all)")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peer-rounds", type=int, default=3, help="rounds of the slow peers, and of the case huge")
     parser.add_argument("--chart", type=Path)
@@ -195,9 +239,9 @@ def main():
     compileall.compile_dir(Path(find_spec("fsdpconv").origin).parent, quiet=1)
     print(f"{len(os.sched_getaffinity(0))} cores, {platform.platform()}, Python {platform.python_version()}")
     everything = {}
-    for name in options.cases or [*CASES, "reading"]:
-        title = CASES[name].title if name in CASES else "Reading 2.2 GB, and start-up"
-        everything[title] = run_case(name, options) if name in CASES else run_reading(options)
+    for name in options.cases or [*CASES, *OTHERS]:
+        title = CASES[name].title if name in CASES else OTHERS[name][0]
+        everything[title] = run_case(name, options) if name in CASES else OTHERS[name][1](options)
         show(title, everything[title])
     (options.work / "results.json").write_text(json.dumps(everything, indent=1))
     if options.chart:

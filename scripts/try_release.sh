@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install the committed tree as users would, in new environments outside the checkout, and use each install.
-# Needs uv, Python 3.11 and 3.13, and room for several builds of torch.
+# Needs uv, Python 3.11 and 3.13, a C compiler, and room for two builds of torch.
 set -euo pipefail
 root=$(git rev-parse --show-toplevel)
 work=$(mktemp -d)
@@ -9,14 +9,16 @@ cd "$work"
 git clone -q "$root" clone
 uv build -q --wheel --out-dir dist clone
 wheel=$(echo "$work"/dist/*.whl)
+echo "$(basename "$wheel"): $(wc -c < "$wheel") bytes"
 cases=$work/clone/fixtures/cases
 
 try() {
-    local name=$1 python=$2
-    shift 2
+    local name=$1 python=$2 kernels=$3
+    shift 3
     uv venv -q --python "$python" "$name"
     uv pip install -q --python "$name" "$@"
     local fsdpconv=$name/bin/fsdpconv
+    "$fsdpconv" --version | grep -q "$kernels kernels"
     "$fsdpconv" --help > /dev/null
     "$fsdpconv" to-safetensors --help > /dev/null
     "$fsdpconv" to-safetensors clone/fixtures/example/checkpoint-100 "$name-example" \
@@ -24,7 +26,8 @@ try() {
     "$fsdpconv" to-safetensors "$cases/flat-111-gpt2-tied/ckpt" "$name-flat" \
         --model "$cases/flat-111-gpt2-tied/model" > /dev/null 2>&1
     "$fsdpconv" to-safetensors -- "$cases/dcp-zstd/ckpt" "$name-zstd" > /dev/null 2>&1
-    "$fsdpconv" check "$name-example" > /dev/null
+    "$fsdpconv" check "$name-example" --prompt every | grep -q "shard is back"
+    "$fsdpconv" average "$name-example" clone/fixtures/example/checkpoint-100 "$name-mean" > /dev/null
     "$fsdpconv" push "$name-example" me/model --dry-run > /dev/null
     "$fsdpconv" to-torch "$name-example" "$name.pt" > /dev/null
     "$name/bin/python" - "$name" <<'PYTHON'
@@ -39,10 +42,13 @@ assert files("fsdpconv").joinpath("py.typed").is_file()
 names = ("torch", "numpy", "typer", "rich", "safetensors", "huggingface_hub", "transformers")
 print(f"{sys.argv[1]}: ok on Python {platform.python_version()},", *(f"{name} {version(name)}" for name in names))
 PYTHON
-    rm -rf "$name"
 }
 
 # The floors in pyproject.toml, as exact versions.
-sed -nE '/^dependencies/,/^test =/s/.*"([a-z_]+)>=([0-9.]+)".*/\1==\2/p' clone/pyproject.toml > oldest.txt
-try wheel-oldest 3.11 "$wheel[transformers,zstd]" --constraint oldest.txt
-try git-newest 3.13 "fsdpconv[transformers,zstd] @ git+file://$root"
+sed -nE '/^dependencies/,/^test =/s/.*"([a-z_-]+)>=([0-9.]+)".*/\1==\2/p' clone/pyproject.toml > oldest.txt
+try wheel-oldest 3.11 native "$wheel[transformers,zstd]" --constraint oldest.txt
+# The tests themselves need today's torch, so only the pushes that they start use the oldest client.
+(cd "$root" && FSDPCONV_PUSH_PYTHON=$work/wheel-oldest/bin/python scripts/test.sh tests/hub/test_push.py | tail -1)
+rm -rf wheel-oldest
+CC=/bin/false try no-compiler-newest 3.13 numpy "fsdpconv[transformers,zstd] @ git+file://$work/clone" \
+    --constraint <(grep '^torch==' clone/constraints.txt)

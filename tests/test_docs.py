@@ -8,11 +8,22 @@ import sys
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 import fsdpconv
 from fsdpconv.cli import commands
-from tests.support.common import FIXTURES, ROOT, TORCHRUN, load_strictly
+from tests.support.common import (
+    FIXTURES,
+    IDS,
+    ROOT,
+    TORCHRUN,
+    assert_same,
+    language_model,
+    load_strictly,
+    save_config,
+    save_dcp,
+)
 
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 EXAMPLES = [
@@ -63,3 +74,52 @@ def test_every_option_is_documented():
     manual = "".join(PAGES.values())
     for name in commands.NAMES:
         assert [p.flag for p in commands.load(name).parameters if not p.positional and p.flag not in manual] == []
+
+
+def test_the_walkthrough_shows_what_is_printed(clone):
+    def steady(text):
+        return re.sub(r"in [0-9.]+ s\.", "", text)
+
+    sessions = "".join(re.findall(r"```console\n(.*?)```", PAGES["walkthrough.md"], re.DOTALL))
+    exchanges = re.findall(r"^\$ (.*\n(?:> .*\n)*)((?:(?!\$ ).*\n)*)", sessions, re.MULTILINE)
+    assert len(exchanges) == 5
+    for command, shown in exchanges:
+        command = command.replace("\n> ", "\n")
+        said = subprocess.check_output(
+            command, shell=True, cwd="fixtures/example", env=ENVIRONMENT, stderr=subprocess.STDOUT
+        )
+        assert steady(said.decode()) == steady(shown)
+
+
+def test_the_trainer_resumes_on_one_device():
+    """Two steps are saved in the folders that accelerate's FSDP makes, and the next two must be as without a break."""
+
+    def trainer(folder, **options):
+        settings = {"max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 0.01, "weight_decay": 0.1}
+        arguments = TrainingArguments(folder, save_steps=2, use_cpu=True, disable_tqdm=True, **settings)
+        return Trainer(
+            language_model(), arguments, train_dataset=[{"input_ids": IDS[0], "labels": IDS[0]}] * 8, **options
+        )
+
+    class SaveSharded(TrainerCallback):
+        def on_save(self, args, state, control, model, optimizer, **_):
+            if state.global_step == 2:
+                weights, moments = get_state_dict(model, optimizer.optimizer)
+                save_dcp({"model": weights}, "checkpoint-500/pytorch_model_fsdp_0")
+                save_dcp({"optimizer": moments}, "checkpoint-500/optimizer_0")
+                for name in ("scheduler.pt", "trainer_state.json"):
+                    shutil.copy(f"unbroken/checkpoint-2/{name}", "checkpoint-500")
+
+    (unbroken := trainer("unbroken", callbacks=[SaveSharded()])).train()
+    save_config(unbroken.model, "base-model")
+    (code,) = re.findall(r"<!-- tested with the Trainer -->\n```sh\n(.*?)```", PAGES["recipes.md"], re.DOTALL)
+    subprocess.run(["bash", "-ec", code], env=ENVIRONMENT, check=True)
+    (resumed := trainer("second")).train(resume_from_checkpoint="resumed")
+    assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_every_link_leads_somewhere():
+    for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            headings = re.findall(r"^#+ (.*)", (path.parent / target if target else path).read_text(), re.MULTILINE)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]

@@ -16,7 +16,7 @@ from fsdpconv.cli.app import build_app
 from fsdpconv.cli.options import Command
 from fsdpconv.tensors import kernels
 from fsdpconv.text import parse_size
-from tests.support.common import CASES, COMMAND, read_folder
+from tests.support.common import CASES, COMMAND, language_model, read_folder, save_config, save_dcp
 
 SOURCE = CASES / "dcp-llama-uneven/ckpt"
 
@@ -163,3 +163,31 @@ def test_version_help_and_completion(cli):
 
 def test_dtype_shares_count_the_buffers_beside_flat_parameters(cli):
     assert "(float32 100%, int64 0%)" in cli("inspect", CASES / "bad-111-no-layout/ckpt").out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("to-safetensors ckpt --dtype bf16", "OUT is missing"),
+        ("push", "SRC and REPO_ID are missing"),
+        ("convert a b", "`fsdpconv to-safetensors`"),
+        ("inspcet a", "`fsdpconv inspect`"),
+    ],
+)
+def test_a_slip_is_named_in_the_users_words(words, message, cli):
+    assert message in cli(*words.split(), status=2).err
+
+
+@pytest.mark.parametrize("name", commands.NAMES)
+def test_the_help_has_every_option_with_the_usual_ones_first(name, cli):
+    text = cli(name, "--help").out
+    assert all(each.flag in text for each in commands.load(name).parameters if not each.positional)
+    assert text.index("Usual options:") < text.index("--model DIR") < text.index("LoRA:") < text.index("--json")
+    assert not set("{<") & set(text)
+
+
+def test_other_names_are_not_called_damage(cli):
+    save_config(model := language_model())
+    save_dcp({name.replace("mlp", "ffn"): tensor for name, tensor in model.state_dict().items()})
+    said = cli("check", "ckpt", "--model", "base", status=1).out
+    assert "Does not fit the model" in said and "amage" not in said

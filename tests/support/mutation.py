@@ -3,10 +3,12 @@
 import shutil
 import zipfile
 from pathlib import Path
+from unittest.mock import patch
 
 import fsdpconv
 
 CASES = Path(__file__).parents[2] / "fixtures" / "cases"
+_OPTIMIZER = "mp_rank_00_optim_states.pt"
 # Name -> fixture, file, and whether to mutate the pickle inside the zip, which its CRC would otherwise shield.
 TARGETS = {
     "dcp": ("dcp-26-fsdp-tp", "ckpt/.metadata", False),
@@ -22,6 +24,12 @@ TARGETS = {
     "xla": ("flat-xla-imitated", "ckpt/model_rank-00000000-of-00000002.pth", True),
     "non-zip": ("bin-legacy-nonzip", "ckpt/pytorch_model.bin", False),
     "safetensors": ("hfshard-uneven", "ckpt/shard-00002-model-00001-of-00001.safetensors", False),
+    "dcp-scan": ("dcp-llama-uneven", "ckpt/.metadata", False),
+    "zero-model": ("zero-2-tied-round-robin", "ckpt/global_step1/mp_rank_00_model_states.pt", True),
+    "zero-optimizer": ("zero-2-tied-round-robin", f"ckpt/global_step1/bf16_zero_pp_rank_1_{_OPTIMIZER}", True),
+    "megatron-arguments": ("megatron-llama-v0.12", "ckpt/iter_0000010/common.pt", True),
+    "megatron-config": ("megatron-mixtral-ep2", "model/config.json", False),
+    "adapter-config": ("zero-3-trainer-lora", "ckpt/checkpoint-1/adapter_config.json", False),
     "index": ("bin-sharded-llama-bf16", "ckpt/pytorch_model.bin.index.json", False),
     "config": ("bin-sharded-llama-bf16", "ckpt/config.json", False),
 }
@@ -32,6 +40,8 @@ class Target:
         case, file, self._inside = TARGETS[name]
         self._folder = shutil.copytree(CASES / case, scratch / "case")
         self._path = self._folder / file
+        self._options = {"model": self._folder / "model"} if name.startswith("megatron") else {}
+        self._scanned_from = 0 if name == "dcp-scan" else 1 << 30
         self.original = self._path.read_bytes()
         if self._inside:
             with zipfile.ZipFile(self._path) as archive:
@@ -49,8 +59,12 @@ class Target:
         else:
             self._path.write_bytes(data)
         try:
-            fsdpconv.inspect(self._folder / "ckpt")
-            fsdpconv.convert(self._folder / "ckpt", self._folder / "out", threads=1)
+            with (
+                patch("fsdpconv.readers.dcp.format._WORTH_SCANNING", self._scanned_from),
+                patch("fsdpconv.fit.authorities.is_installed", lambda package: False),
+            ):
+                fsdpconv.inspect(self._folder / "ckpt", **self._options)
+                fsdpconv.convert(self._folder / "ckpt", self._folder / "out", threads=1, **self._options)
         except fsdpconv.Error:
             return False
         shutil.rmtree(self._folder / "out")

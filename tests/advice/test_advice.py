@@ -1,0 +1,74 @@
+"""Every message that recommends an option or a command is followed, and leads to a right result."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from fsdpconv.cli import commands
+from fsdpconv.cli.main import run
+from tests.advice import on_files, on_lora, on_models  # noqa: F401 - they register their scenarios
+from tests.advice.collection import messages
+from tests.advice.scenario import SCENARIOS
+from tests.support.common import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+FOLLOWED_IN = {
+    "parameters is not settled": "test_an_unsettled_order_is_refused_and_a_corrected_layout_settles_it",
+    "If you trust that code": "test_a_config_cannot_bring_code_in_unasked",
+    "Nothing here says which wrote it": "test_two_orders_under_one_name_need_evidence_or_the_option",
+    "The run had {}={}, but config.json": "test_megatrons_router_window_and_scaling",
+    "only some of the layers of": "test_an_encoder_alone_is_taken_for_one_with_a_note_that_can_be_answered",
+    "just as well as": "test_of_two_classes_the_usual_one_is_taken_and_the_advice_gives_the_other",
+    "The vocabulary grew": "test_a_grown_vocabulary_is_warned_of_and_the_advice_brings_the_tokens",
+    "holds several adapters": "test_the_advice_on_several_adapters_works_whatever_they_are_named",
+    "Name the component that was trained": "test_a_whole_pipeline_is_no_out_and_several_components_need_a_choice",
+    "Pass --overwrite to replace them": "test_the_objects_are_the_files_of_a_local_result",
+    "push to another repository or --revision": "test_an_adapter_leaves_a_whole_model_in_place",
+    "then run again with --resume": "test_a_read_that_the_network_broke_is_resumed",
+    "SentenceTransformer.save() writes": "test_a_module_that_the_base_does_not_describe_is_refused",
+    "Or leave them out with --exclude": "test_a_module_that_the_base_does_not_describe_is_refused",
+    "whose folders are not supported": "test_a_router_is_refused_and_its_state_dict_loads",
+    "load_lora_weights takes LoRA alone": "test_an_adapter_with_whole_modules_opens_in_peft_or_merges",
+    "the checkpoint lists other modules": "test_a_model_with_other_modules_is_settled_by_a_layout",
+    "(--layout can replace that)": "test_a_layout_replaces_transformers",
+    "Raise --max-shard-size": "test_limits_that_another_shard_size_meets",
+    "Lower --max-shard-size": "test_limits_that_another_shard_size_meets",
+}
+# These name an option only to say what it has done, or cannot do.
+NO_ADVICE = (
+    "weights of --model",
+    "--model {} has no weights",
+    "--lora keep leaves the trainer's names",
+    "even with --overwrite",
+)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.phrases[0])
+def test_the_advice_works(scenario, cli, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", "modules")
+    judges = scenario.prepare()
+    words = shlex.split(scenario.command)
+    capsys.readouterr()
+    run(words)
+    lines = "".join(capsys.readouterr()).splitlines()
+    advice = [next((line for line in lines if phrase in line), None) for phrase in scenario.phrases]
+    assert all(advice), lines
+    judges = judges if isinstance(judges, tuple) else [judges] * len(scenario.remedies)
+    for remedy, judge in zip(map(shlex.split, scenario.remedies), judges, strict=True):
+        assert any(word in " ".join(advice) for word in remedy if word.startswith("--") or word in commands.NAMES)
+        shutil.rmtree("out", ignore_errors=True)
+        said = cli(*(remedy if remedy[0] in commands.NAMES else words + remedy)).text
+        assert "stored" in remedy or not any(phrase in said for phrase in scenario.phrases), said
+        judge()
+
+
+def test_no_message_is_left_out():
+    known = [*(phrase for scenario in SCENARIOS for phrase in scenario.phrases), *FOLLOWED_IN, *NO_ADVICE]
+    assert len(found := messages()) > 100
+    assert [message for message in found if not any(phrase in message for phrase in known)] == []
+    tests = {
+        name for path in (ROOT / "tests").rglob("test_*.py") for name in re.findall(r"def (\w+)", path.read_text())
+    }
+    assert set(FOLLOWED_IN.values()) - tests == set()
