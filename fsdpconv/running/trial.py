@@ -76,8 +76,6 @@ class _Trial:
 
     def _tokenizer(self) -> Any:
         """The one that a conversion would write."""
-        import transformers
-
         job = self._job
         if tokenizer_home([job.tokenizer] if job.tokenizer else job.folders) is None:
             raise UnsupportedError("no tokenizer was found; name one with --tokenizer or --model")
@@ -87,7 +85,7 @@ class _Trial:
                 Path(folder, name).write_bytes(
                     file.contents if isinstance(file.contents, bytes) else file.contents.read()
                 )
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=job.options.trust_remote_code)
+            return _load_tokenizer(folder, job.options.trust_remote_code)
 
     def _room(self) -> int:
         return min(
@@ -141,6 +139,18 @@ class _Trial:
         ]
         tokens = continuation(model, ids, min(_NEW_TOKENS, self._room() - len(ids)), stops)
         return str(tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def _load_tokenizer(folder: str, trust_remote_code: bool) -> Any:
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        if "TokenizersBackend" not in str(error):
+            raise
+        # That is transformers 5's name for this class of transformers 4.
+        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 def _findings(report: RunReport) -> list[Finding]:

@@ -137,3 +137,12 @@ def test_sound_and_fine_tuned_models_raise_no_alarm(name, base):
     assert [finding for finding in report.findings if finding.kind == "loss"] == []
     assert report.run.loss < 3.5 and report.run.base_loss < 3.5 and 200 < report.run.tokens < 500
     assert "Paris" in report.run.continuation or "gpt2" in name
+
+
+def test_a_tokenizer_saved_by_transformers_5_serves_transformers_4(monkeypatch):
+    def as_in_transformers_4(*_, **__):
+        raise ValueError("Tokenizer class TokenizersBackend does not exist or is not currently imported.")
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", as_in_transformers_4)
+    report = fsdpconv.check(EXAMPLE / "checkpoint-100", model=EXAMPLE / "base-model", prompt="every")
+    assert report.run.continuation == "shard is back in its place"
