@@ -39,7 +39,10 @@ class Command(NamedTuple):
 
     @property
     def summary(self) -> str:
-        return f"{(self.run.__doc__ or '').splitlines()[0].partition('. ')[0].rstrip('.')}."
+        """The first sentence of the help, of which `python -OO` leaves none."""
+        first_line = (self.run.__doc__ or "").partition("\n")[0]
+        sentence, full_stop, _ = first_line.partition(". ")
+        return sentence + full_stop.strip()
 
 
 Arguments = dict[str, Any]

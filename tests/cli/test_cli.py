@@ -82,6 +82,11 @@ def test_the_quick_parser_agrees_with_typer(name, monkeypatch):
     assert accepted
 
 
+def test_help_lists_the_commands_where_python_strips_docstrings():
+    done = subprocess.run([sys.executable, "-OO", "-m", "fsdpconv", "--help"], capture_output=True, text=True)
+    assert done.returncode == 0 and all(name in done.stdout for name in commands.NAMES)
+
+
 def test_json_is_alone_on_stdout_and_a_dry_run_plans_the_same(cli):
     plan = json.loads(cli("to-safetensors", SOURCE, "out", "--json", "--dry-run", "--max-shard-size", "3kb").out)
     assert not os.listdir()
