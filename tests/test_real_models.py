@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from huggingface_hub import snapshot_download
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -11,13 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fsdpconv
 from tests.support.common import assert_same, load_strictly, on_gloo, read_folder
+from tests.support.published import SMOL, download
 
 pytestmark = pytest.mark.network
-SMOL = "HuggingFaceTB/SmolLM2-135M"
-
-
-def download(name):
-    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
 def test_smollm2_survives_sharding_and_a_training_step(cli):

@@ -1,11 +1,11 @@
 """check --run, against from_pretrained."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 import fsdpconv
 from fsdpconv.notes import Notes
@@ -16,6 +16,7 @@ from fsdpconv.running.model import logits_of, streamed_model
 from fsdpconv.storage.open_files import OpenFiles
 from tests.support import zoo
 from tests.support.common import FIXTURES, IDS, load_strictly, logits, randomize, save_config, save_dcp
+from tests.support.published import SMOL, download
 
 EXAMPLE = FIXTURES / "example"
 
@@ -72,6 +73,21 @@ def test_the_loss_and_the_continuation_of_a_text(cli):
     assert f"Loss {expected:.2f}" in cli("check", "out", "--text", "text").out
 
 
+def test_the_prompt_goes_through_the_chat_template():
+    shutil.copytree(EXAMPLE / "base-model", "base")
+    Path("base/chat_template.jinja").write_text("{{ messages[0].content }}{{ ' shard is' if add_generation_prompt }}")
+    report = fsdpconv.check(EXAMPLE / "checkpoint-100", model="base", prompt="every")
+    assert report.run.continuation == "back in its place"
+
+
+def test_a_prompt_that_the_chat_template_refuses_is_given_as_it_is():
+    shutil.copytree(EXAMPLE / "base-model", "base")
+    Path("base/chat_template.jinja").write_text("{{ raise_exception('A system turn comes first') }}")
+    report = fsdpconv.check(EXAMPLE / "checkpoint-100", model="base", prompt="every")
+    assert report.run.continuation == "shard is back in its place"
+    assert any("A system turn comes first" in warning for warning in report.warnings)
+
+
 def test_values_that_overflow_only_when_it_runs_are_damage():
     state = fsdpconv.load_state_dict(EXAMPLE / "checkpoint-100")
     state["model.norm.weight"].fill_(3e38)
@@ -108,16 +124,12 @@ def permute_q_and_k(state):
     return {name: permuted(t) if name.endswith(("q_proj.weight", "k_proj.weight")) else t for name, t in state.items()}
 
 
-def download(name):
-    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-
-
 @pytest.mark.network
 @pytest.mark.parametrize(
     ("spoil", "severities"), [(swap_gate_and_up, ["damage"]), (permute_q_and_k, ["damage", "note"])]
 )
 def test_what_no_shape_shows_is_reported(spoil, severities):
-    base = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    base = download(SMOL)
     save_dcp(spoil(fsdpconv.load_state_dict(base)))
     report = fsdpconv.check("ckpt", model=base, run=True)
     (finding,) = report.findings
@@ -126,17 +138,13 @@ def test_what_no_shape_shows_is_reported(spoil, severities):
 
 @pytest.mark.network
 @pytest.mark.parametrize(
-    ("name", "base"),
-    [
-        ("openai-community/gpt2", "openai-community/gpt2"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"),
-    ],
+    ("name", "base"), [("openai-community/gpt2", "openai-community/gpt2"), (SMOL, SMOL), (f"{SMOL}-Instruct", SMOL)]
 )
 def test_sound_and_fine_tuned_models_raise_no_alarm(name, base):
     report = fsdpconv.check(download(name), model=download(base), prompt="What is the capital of France?")
     assert [finding for finding in report.findings if finding.kind == "loss"] == []
     assert report.run.loss < 3.5 and report.run.base_loss < 3.5 and 200 < report.run.tokens < 500
-    assert "Paris" in report.run.continuation or "gpt2" in name
+    assert "Paris" in report.run.continuation or name == base
 
 
 def test_a_tokenizer_saved_by_transformers_5_serves_transformers_4(monkeypatch):
