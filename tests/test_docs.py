@@ -64,7 +64,10 @@ saved = torch.load(f"saved{dist.get_rank()}.pt")["model"]
 for model in (first, second):
     held = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
     assert held.keys() == saved.keys() and all(torch.equal(held[name], saved[name]) for name in saved)
-dist.destroy_process_group()
+# gloo's threads can abort an interpreter that is shutting down, so the ranks leave together and skip the shutdown.
+dist.barrier()
+import os
+os._exit(0)
 """
     Path("resume.py").write_text(code + proof)
     subprocess.run([*TORCHRUN, "resume.py"], check=True, timeout=300)
