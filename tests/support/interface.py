@@ -9,7 +9,7 @@ import sys
 
 import fsdpconv
 
-COMMANDS = ("to-safetensors", "inspect", "check", "diff", "to-torch", "push")
+COMMANDS = ("to-safetensors", "inspect", "check", "diff", "to-torch", "push", "average")
 
 
 def _python_members(thing):
