@@ -3,25 +3,42 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fsdpconv.codes import Code
+
 
 class Error(Exception):
     """Base class of everything that fsdpconv refuses."""
+
+    code = Code.UNSUPPORTED
+    """A stable word for the cause. Each subclass has one for the causes that have none of their own."""
+
+    def __init__(self, message: str = "", code: Code | None = None) -> None:
+        super().__init__(message)
+        self.code = code or self.code
 
 
 class UsageError(Error):
     """An argument is malformed, or contradicts another."""
 
+    code = Code.USAGE
+
 
 class SourceError(Error):
     """The source is absent, cannot be read, or changed while it was being read."""
+
+    code = Code.SOURCE
 
 
 class DamagedError(Error):
     """The checkpoint is incomplete, corrupt, or contradicts itself or its config."""
 
+    code = Code.DAMAGED
+
 
 class AmbiguousError(Error):
     """The files do not settle a question. The message names the option that does."""
+
+    code = Code.AMBIGUOUS
 
 
 class UnsupportedError(Error):
@@ -30,6 +47,8 @@ class UnsupportedError(Error):
 
 class OutputError(Error):
     """The result cannot be written or uploaded."""
+
+    code = Code.OUTPUT
 
 
 def missing_extra(extra: str, purpose: str) -> UnsupportedError:
@@ -48,11 +67,12 @@ def parsing(what: object) -> Iterator[None]:
 
 
 def corrupt(what: object, detail: str) -> DamagedError:
-    return DamagedError(f"{what} is corrupt ({detail}). Copy it again from where it was saved.")
+    return DamagedError(f"{what} is corrupt ({detail}). Copy it again from where it was saved.", Code.CORRUPT)
 
 
 def truncated(what: object, detail: str) -> DamagedError:
     return DamagedError(
         f"{what} is truncated: {detail}. If a copy was cut short, copy it again. "
-        "If the job died while saving, the rest is lost: use an earlier checkpoint."
+        "If the job died while saving, the rest is lost: use an earlier checkpoint.",
+        Code.TRUNCATED,
     )

@@ -1,5 +1,6 @@
 """Bounds on what a file may claim. docs/safety.md lists them."""
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import UnsupportedError
 
 METADATA_BYTES = 8 << 30
@@ -25,5 +26,6 @@ def enforce(value: int, limit: int, what: str, where: object) -> None:
     if value > limit:
         raise UnsupportedError(
             f"{where} is past the limit on {what}: {value:,}, where {limit:,} is allowed. "
-            "No trainer writes that, so it is probably corrupt."
+            "No trainer writes that, so it is probably corrupt.",
+            Code.LIMIT,
         )

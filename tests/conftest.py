@@ -3,7 +3,6 @@ import os
 # Before torch is imported: tests fork, which a thread pool does not survive.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 
-import importlib.util
 import shutil
 from types import SimpleNamespace
 
@@ -36,12 +35,3 @@ def cli(capsys):
 def copy_case(tmp_path):
     """Copy a fixture into the working directory, where it may be damaged."""
     return lambda name: shutil.copytree(CASES / name, tmp_path, dirs_exist_ok=True)
-
-
-@pytest.fixture
-def without_transformers(monkeypatch):
-    """The product goes on as if it were not installed. The test still has it."""
-    real = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: None if name == "transformers" else real(name, *rest)
-    )

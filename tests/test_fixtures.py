@@ -44,7 +44,7 @@ def test_every_command_agrees(name, case, cli, tmp_path):
     source, arguments = case["input"], case["args"]
     cli("to-safetensors", source, tmp_path / "out", *arguments, "--max-shard-size", "3kb")
     cli("inspect", source, *arguments)
-    cli("check", source, *arguments, status=int(name == "dcp-cast-and-config"))  # That one holds an infinity.
+    cli("check", source, *arguments)
     if "--key" not in arguments:
         cli("diff", source, tmp_path / "out", *arguments)
     cli("to-torch", source, tmp_path / "out.pt", *arguments)
@@ -60,7 +60,7 @@ def test_refuses(name, case, cli, tmp_path):
         assert re.search(pattern, said, re.IGNORECASE)
     assert not list(tmp_path.iterdir())
     if name.startswith("bad-"):
-        cli("check", case["input"], *case["args"], status=int(name != "bad-111-no-layout"))
+        cli("check", case["input"], *case["args"], status=1)
         cli("to-torch", case["input"], tmp_path / "out.pt", *case["args"], status=1)
 
 

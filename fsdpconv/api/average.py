@@ -9,12 +9,13 @@ from fsdpconv.api.arguments import shard_size
 from fsdpconv.api.conversion import Conversion
 from fsdpconv.api.launchers import own_part
 from fsdpconv.api.writing import Writing, refuse_training_state, write
+from fsdpconv.codes import Code
 from fsdpconv.errors import OutputError, UsageError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.embedder import bring_modules_back
-from fsdpconv.pipeline.job import Job, open_job, open_job_at
+from fsdpconv.pipeline.job import Job, open_job, open_step
 from fsdpconv.pipeline.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.pipeline.runs import Run
 from fsdpconv.pipeline.stored import find_config
@@ -63,13 +64,14 @@ def average(
     def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
         numbers = [number for path in paths if (number := step_number(os.path.basename(path.rstrip("/")))) is not None]
         if (ema, weights) != (None, None) and len(numbers) == len(paths) and numbers != sorted(numbers):
-            notes.warn(
-                f"The steps are weighted in the order {some(numbers, 20)}, as they were given, and not oldest first."
+            notes.report(
+                Code.AVERAGE,
+                f"The steps are weighted in the order {some(numbers, 20)}, as they were given, and not oldest first.",
             )
         jobs = _open_jobs(paths, last, options, open_files, notes, os.fspath(out))
         return _mean_of(jobs, shares, notes)
 
-    return write(source, out, writing)
+    return write(source, out, writing, options.policy)
 
 
 def _open_jobs(
@@ -81,7 +83,7 @@ def _open_jobs(
         run = Run.at(paths, options.key, out)
         run.require_steps()
         chosen = run.latest(last, notes, options.step if isinstance(options.step, int) else None)
-        jobs = [open_job_at(run.places(step, open_files), options, open_files, notes, out) for step in chosen]
+        jobs = [open_step(run, step, options, open_files, notes, out) for step in chosen]
     if any(folder.identity() == open_files.place(out).identity() for job in jobs for folder in job.candidate.folders):
         raise OutputError(f"OUT is {out}, which holds a checkpoint that is being averaged. Name a new folder last.")
     return jobs
@@ -98,7 +100,8 @@ def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, W
     averaging.require_alike(sets, labels)
     parts = (f"{label} ({share / sum(shares):.3g})" for label, share in zip(labels, shares, strict=True))
     notes.tell(f"Averaged {some(parts, 20)}.")
-    mean = replace(ready[lead], tensors=averaging.averaged(sets, shares, notes))
+    everything = tuple(tensors for each in ready for tensors in each.stored)
+    mean = replace(ready[lead], tensors=averaging.averaged(sets, shares, notes), stored=everything)
     return jobs[lead], steps.advance(mean.decided_by(shares, *(each.identity for each in ready)), jobs[lead])
 
 
@@ -114,6 +117,7 @@ def _warn_of_other_configs(stored: list[Weights], labels: list[str], lead: int, 
         if taken and each.config:
             shared = (taken.fields.keys() & each.config.fields.keys()) - _UNIMPORTANT_FIELDS
             if fields := sorted(name for name in shared if taken.fields[name] != each.config.fields[name]):
-                notes.warn(
-                    f"The config of {label} differs in {some(fields)} from that of {labels[lead]}, which was taken."
+                notes.report(
+                    Code.AVERAGE,
+                    f"The config of {label} differs in {some(fields)} from that of {labels[lead]}, which was taken.",
                 )

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from fsdpconv.model.side_files import CONFIG
 from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.values import report_values
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import PathLike
-from fsdpconv.transforms.casting import warn_of_overflow
 from fsdpconv.writers.plan import Plan
 from fsdpconv.writers.sinks.sink import Outcome
 
@@ -31,6 +31,8 @@ class StepOutcome:
     """`converted`, `skipped` as done before, `unfinished` by the trainer, `awaited` from other workers, or `failed`."""
     message: str
     """The verdict, or why it was not converted."""
+    code: str | None = None
+    """Of the refusal, for a step that has failed."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Conversion:
     """Which class opens the result and how that was checked, or that it was not."""
     steps: list[StepOutcome] = field(default_factory=list)
     """For `step="all"`, where the counts are the totals of the steps that were converted."""
+    loads: bool | None = None
+    """True if the result was checked and opens whole, False if it is known not to, and None if it was not checked."""
 
 
 def summarise(
@@ -77,18 +81,19 @@ def summarise(
         parameters=sum(tensor.numel for tensor in tensors),
         bytes=sum(tensor.nbytes for tensor in tensors),
         files=[WrittenFile(file.name, file.size, len(file.tensors), file.origin) for file in plan.files],
-        config_changes=list(weights.config.changes) if weights.config and CONFIG in plan.names else [],
+        config_changes=list(map(str, weights.config.changes)) if weights.config and CONFIG in plan.names else [],
         notes=job.notes.decisions,
         warnings=job.notes.warnings,
         seconds=round(time.monotonic() - started, 3),
         awaited_parts=list(outcome.awaited) if outcome else [],
-        verdict=weights.verdict,
+        verdict=str(weights.verdict),
+        loads=job.notes.decision.loads(weights.verdict.loads),
     )
 
 
-def vouch(job: Job, weights: Weights, *, every_crc: bool = False) -> None:
+def vouch(job: Job, weights: Weights) -> None:
     """What can be known only once the tensors have been read."""
-    job.open_files.ledger.finish(at_any_cost=every_crc)
+    job.open_files.ledger.finish()
     job.open_files.require_unchanged()
-    warn_of_overflow(weights.tensors, job.notes)
-    job.refuse_warnings()
+    report_values(weights, job.notes)
+    job.notes.enforce()

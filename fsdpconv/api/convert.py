@@ -49,4 +49,4 @@ def convert(
         job = replace(open_job(src, options, open_files, notes, os.fspath(out)), will_copy=not dry_run)
         return job, steps.run(job)
 
-    return write(source, out, writing)
+    return write(source, out, writing, options.policy)

@@ -16,7 +16,9 @@ from fsdpconv.pipeline.flat import cut_flat_parameters
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.options import ReadOptions, parse_options, source_list
 from fsdpconv.pipeline.runs import Run
+from fsdpconv.pipeline.soundness import probe_stored
 from fsdpconv.pipeline.ties import Groups, tied_groups
+from fsdpconv.pipeline.values import watch_result
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles, PathLike
 from fsdpconv.tensors.fetching import map_fetching, whole
@@ -54,7 +56,8 @@ def diff(
 
     Two elements agree if |a - b| <= atol + rtol * |a|.
     """
-    options, notes = parse_options(reading), Notes()
+    options = parse_options(reading)
+    notes = Notes(options.policy)
     check_threads(threads)
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("--atol and --rtol cannot be negative.")
@@ -77,7 +80,7 @@ def diff(
             lambda name: whole(first[name], second[name]),
         )
         open_files.require_unchanged()
-        job_a.refuse_warnings()
+        notes.enforce()
     only_a, only_b = (
         sorted(first.keys() - second.keys(), key=natural),
         sorted(second.keys() - first.keys(), key=natural),
@@ -96,7 +99,8 @@ def _finished(weights: Weights, job: Job, other: Weights) -> Weights:
         job = replace(job, options=job.options.without_lora())
     # A conversion carries the config that its source lacked.
     weights = replace(weights, config=weights.config or other.config)
-    return steps.advance(weights, job, skip=(*steps.KEEPING_TIES, hold_against_model, hold_adapter_against_model))
+    judging = hold_against_model, hold_adapter_against_model, probe_stored, watch_result
+    return steps.advance(weights, job, skip=(*steps.FOR_A_STATE_DICT, *judging))
 
 
 def _with_tied_copies(weights: Weights, other: Tensors) -> Tensors:

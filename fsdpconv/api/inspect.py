@@ -6,27 +6,31 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Unpack
 
 from fsdpconv.api.arguments import local_output
 from fsdpconv.api.inspection import Inspection, StepInfo, SubtreeInfo, TensorInfo, UnitInfo
 from fsdpconv.checks.integrity import UnrelatedCopiesError
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError, UsageError
 from fsdpconv.flat.units import is_flat
 from fsdpconv.model.base_hints import named_base
 from fsdpconv.names.naming import PUBLISHED
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.flat import cut_flat_parameters, find_flat_parameters, in_flat_order, model_layout
+from fsdpconv.pipeline.flat import find_flat_parameters, in_flat_order, model_layout
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.lora import apply_lora, confirm_lora
 from fsdpconv.pipeline.naming import recognise_names
 from fsdpconv.pipeline.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.pipeline.runs import Run, State
+from fsdpconv.pipeline.soundness import report_other_damage
 from fsdpconv.pipeline.stored import find_config, select_subtree
-from fsdpconv.pipeline.ties import tied_groups
+from fsdpconv.pipeline.ties import drop_tied_copies, tied_groups
+from fsdpconv.pipeline.values import watch_result, watch_stored
 from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.problems import Problem
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
 from fsdpconv.readers.subtrees import weight_groups
 from fsdpconv.storage.open_files import OpenFiles, PathLike
@@ -38,13 +42,15 @@ from fsdpconv.tensors.stored import storage_key
 from fsdpconv.writers.sinks.local import disk
 
 _MOST_PROBLEMS = 20
+# The other refusals are of checkpoints that may be sound, under another config or with other side files.
+_DAMAGE = (Code.SHAPE, Code.REPLICAS, Code.MIXED_SAVES, Code.MASTER_WEIGHTS)
 
 
 def inspect(src: Sources, *, save_layout: PathLike | None = None, **reading: Unpack[ReadOptions]) -> Inspection:
     """Describe a checkpoint without reading its weights. Damage is in the result, unless nothing opens at all."""
     options = parse_options(reading)
     if options.step != "all":
-        return _inspect(src, options, Notes(), save_layout)
+        return _inspect(src, options, save_layout)
     if save_layout is not None:
         raise UsageError("--save-layout is for one step. Choose it with --step latest or --step N.")
     return _inspect_run(source_list(src), options)
@@ -54,14 +60,15 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
     run = Run.at(sources, options.key)
     run.require_steps()
     rows: list[StepInfo] = []
+    codes: list[str] = []
     latest = None
-    run.tell_of_others(notes := Notes())
+    run.tell_of_others(notes := Notes(options.policy))
     for step, (state, reason) in run.newest_first():
         with OpenFiles() as files:
             row = StepInfo(step.number, str(run.places(step, files)[0]), state.value, problem=reason or None)
         try:
             report = (
-                _inspect(sources, replace(options, step=step.number), Notes(quiet=latest is not None), None)
+                _inspect(sources, replace(options, step=step.number), None, quiet=latest is not None)
                 if state is State.WHOLE
                 else None
             )
@@ -72,9 +79,12 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
                 row, format=report.format, ranks=report.ranks, parameters=report.parameters, bytes=report.bytes
             )
             row = row if report.ok else replace(row, state=State.DAMAGED.value, problem=report.problems[0])
+            codes += [] if report.ok else report.codes
             latest = latest or (report if report.ok else None)
         rows.insert(0, row)
     problems = [f"{row.source}: {row.problem}" for row in rows if row.state == State.DAMAGED.value]
+    is_damaged = bool(problems)
+    problems += [str(problem.refusal) for problem in notes.decision.refused]
     summary = latest or Inspection(sources[0], "", 0, None, [])
     summary.notes, summary.warnings = notes.decisions + summary.notes, notes.warnings + summary.warnings
     command = summary.command and re.sub(r" --step [0-9]+", " --step all", summary.command)
@@ -84,56 +94,73 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
         steps=rows,
         problems=problems,
         ok=not problems,
-        damaged=bool(problems),
+        damaged=is_damaged,
+        codes=list(dict.fromkeys([*codes, *notes.decision.codes, *summary.codes])),
         command=command,
     )
 
 
-def _inspect(src: Sources, options: Options, notes: Notes, save_layout: PathLike | None) -> Inspection:
+def _inspect(src: Sources, options: Options, save_layout: PathLike | None, *, quiet: bool = False) -> Inspection:
+    # The command that it suggests names --model where there is no config.
+    notes = Notes(options.policy, quiet, unspoken=(Code.NO_CONFIG, Code.NO_TOKENIZER))
     with OpenFiles() as open_files:
         job = replace(open_job(src, options, open_files, notes), reads_weights=False)
         checkpoint = job.checkpoint
         report = Inspection(
             str(job.candidate), checkpoint.format, checkpoint.files, checkpoint.ranks, _subtrees(checkpoint)
         )
-        report.notes, report.warnings = notes.decisions, notes.warnings
-        _find_damage(checkpoint, report)
+        errors = _Errors(list(checkpoint.problems))
         reached = None
-        with _recorded(report):
-            for weights in _walk_steps(job, report, wants_layout=save_layout is not None):
+        with errors.recorded():
+            for weights in _walk_steps(job, report, errors, wants_layout=save_layout is not None):
                 reached = weights
-        with _recorded(report):
-            job.refuse_warnings()
+        damage = _damage_in(checkpoint)
+        if errors.faults or errors.questions:
+            errors.faults = [*damage, *errors.faults]
+        elif damage:  # It lies in what a conversion does not read, such as the optimizer's state.
+            report_other_damage(damage[0], notes)
         report.not_checked = _not_checked(job, report)
         if save_layout is not None:
             _save_layout(reached or steps.run(job, through=find_config), job, save_layout)
-        report.ok = not report.problems
+        notes.add(map(Problem.of, errors.faults))
+        decision = notes.decision
+        refusals = [problem.refusal for problem in decision.refused]
+        report.problems, report.needs = list(map(str, refusals)), list(map(str, errors.questions))
+        report.ok = not refusals
+        report.damaged = any(isinstance(error, DamagedError | UnrelatedCopiesError) for error in errors.faults) or any(
+            problem.code in _DAMAGE for problem in decision.refused
+        )
+        report.codes = list(dict.fromkeys([*decision.codes, *(error.code.value for error in errors.questions)]))
+        report.loads = decision.loads(reached.verdict.loads if reached else None)
+        report.notes, report.warnings = notes.decisions, notes.warnings
         report.command = _command(source_list(src), reached, job, report) if report.ok else None
     return report
 
 
-@contextmanager
-def _recorded(report: Inspection, questions: tuple[type[Error], ...] = (AmbiguousError,)) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        is_question = isinstance(error, questions) and not isinstance(error, UnrelatedCopiesError)
-        report.damaged |= isinstance(error, DamagedError | UnrelatedCopiesError) and not is_question
-        messages = report.needs if is_question else report.problems
-        if str(error) not in messages and len(messages) < _MOST_PROBLEMS:
-            messages.append(str(error))
+@dataclass
+class _Errors:
+    """Those that would stop a conversion."""
+
+    faults: list[Error]
+    questions: list[Error] = field(default_factory=list)
+    """The checkpoint may be sound, and each names the option that converts it."""
+
+    @contextmanager
+    def recorded(self, questions: tuple[type[Error], ...] = (AmbiguousError,)) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            is_question = isinstance(error, questions) and not isinstance(error, UnrelatedCopiesError)
+            (self.questions if is_question else self.faults).append(error)
 
 
-def _find_damage(checkpoint: Checkpoint, report: Inspection) -> None:
+def _damage_in(checkpoint: Checkpoint) -> list[Error]:
     """In every sub-tree. Tensors with one cause, such as a missing file, share one error."""
-    faults = dict.fromkeys(map(str, checkpoint.problems + checkpoint.partial_damage))
-    report.problems, report.damaged = list(faults)[:_MOST_PROBLEMS], bool(faults)
-    if not report.problems:
-        for tensor in checkpoint.tensors.values():
-            tensor = tensor.build() if isinstance(tensor, Deferred) else tensor
-            if isinstance(tensor, Unreadable) and isinstance(tensor.error, DamagedError):
-                with _recorded(report):
-                    tensor.spot_check()
+    faults = checkpoint.problems + checkpoint.partial_damage
+    if not faults:
+        built = (tensor.build() if isinstance(tensor, Deferred) else tensor for tensor in checkpoint.tensors.values())
+        faults = [each.error for each in built if isinstance(each, Unreadable) and isinstance(each.error, DamagedError)]
+    return list({Problem.of(fault): fault for fault in faults}.values())[:_MOST_PROBLEMS]
 
 
 def _subtrees(checkpoint: Checkpoint) -> list[SubtreeInfo]:
@@ -165,7 +192,7 @@ def _subtree_namer(checkpoint: Checkpoint) -> Callable[[KeyPath], str]:
     return key_of
 
 
-def _walk_steps(job: Job, report: Inspection, *, wants_layout: bool) -> Iterator[Weights]:
+def _walk_steps(job: Job, report: Inspection, errors: _Errors, *, wants_layout: bool) -> Iterator[Weights]:
     """Take a conversion's steps, and list the tensors at each stage: the last that is reached stays in the report."""
     options = job.options
     weights = select_subtree(job)
@@ -177,23 +204,23 @@ def _walk_steps(job: Job, report: Inspection, *, wants_layout: bool) -> Iterator
     _list(report, weights.tensors)
     if units:  # Fragments beside the units repeat what is in them.
         report.parameters = sum(unit.flat.numel for unit in units)
-    if report.problems:
+    if errors.faults:
         return
     yield (weights := steps.advance(weights, job, through=find_config))
     if units and not (options.model or options.layout or wants_layout):
         spot_check(unit.flat for unit in units)
         report.not_checked.append("whether a layout fits the flat parameters (pass --model or --layout)")
         return
-    yield (stored := steps.advance(weights, job, through=cut_flat_parameters))
+    yield (stored := steps.advance(weights, job, through=watch_stored))
     _list(report, stored.tensors)
     # An adapter that cannot be merged is no damage, and the message names the option that converts it.
     weights = replace(stored, kind=Kind.PEFT_STATE)
-    with _recorded(report, (AmbiguousError, UnsupportedError, SourceError)):
+    with errors.recorded((AmbiguousError, UnsupportedError, SourceError)):
         weights = steps.advance(stored, job, through=apply_lora)
     weights = steps.advance(weights, job, through=recognise_names)
     report.trainer = _trainer(weights, job)
-    yield (result := steps.advance(weights, job, skip=(*steps.KEEPING_TIES, confirm_lora)))
-    report.verdict = result.verdict
+    yield (result := steps.advance(weights, job, skip=(drop_tied_copies, confirm_lora, watch_result)))
+    report.verdict = str(result.verdict)
     aliases = [name for kept, names in tied_groups(result).items() if kept in result.tensors for name in names]
     if options.rename:
         _list(report, result.tensors, aliases)
@@ -262,8 +289,9 @@ def _save_layout(weights: Weights, job: Job, target: PathLike) -> None:
         try:
             layout = in_flat_order(layout, weights, job)
         except AmbiguousError:
-            job.notes.warn(
-                f"{target} has the order of the installed transformers. Make sure that it is the trained one."
+            job.notes.report(
+                Code.TRUSTED_LAYOUT,
+                f"{target} has the order of the installed transformers. Make sure that it is the trained one.",
             )
     path = local_output(target)
     with disk.writing(target):

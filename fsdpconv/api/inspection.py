@@ -75,3 +75,7 @@ class Inspection:
     """Whether any of the problems is damage, and not only something that cannot be converted as asked."""
     steps: list[StepInfo] = field(default_factory=list)
     """For `step="all"`, where the other fields are those of the latest whole step."""
+    loads: bool | None = None
+    """What a conversion's would be."""
+    codes: list[str] = field(default_factory=list)
+    """Of the `problems` and the `needs`."""

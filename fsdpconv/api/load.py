@@ -6,18 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
-from fsdpconv.checks.integrity import require_agreeing_copies
+from fsdpconv.api.conversion import vouch
 from fsdpconv.errors import UnsupportedError
-from fsdpconv.notes import LOG, Notes
+from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
+from fsdpconv.pipeline.soundness import compare_copies
+from fsdpconv.pipeline.values import report_values
+from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import LazyTensor
 from fsdpconv.tensors.stored import files_behind
-from fsdpconv.transforms.casting import warn_of_overflow
 
 if TYPE_CHECKING:
     import torch
@@ -35,17 +37,11 @@ def _to_torch(name: str, lazy: LazyTensor) -> torch.Tensor:
     return tensor
 
 
-def _warn_of_partial_reads(open_files: OpenFiles) -> None:
-    """The loaders have no result to put a note in."""
-    if open_files.ledger.bytes_in_part:
-        LOG.warning("%s", open_files.ledger.describe_partial_reads())
-
-
 class TensorHandle:
     """One tensor of an open checkpoint. Nothing of it is read until `to_torch`."""
 
-    def __init__(self, name: str, tensor: LazyTensor, job: Job) -> None:
-        self._name, self._tensor, self._job = name, tensor, job
+    def __init__(self, name: str, weights: Weights, job: Job) -> None:
+        self._name, self._tensor, self._weights, self._job = name, weights.tensors[name], weights, job
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,14 +58,18 @@ class TensorHandle:
 
     def to_torch(self) -> torch.Tensor:
         """Read this tensor, and no other, into a new contiguous CPU tensor."""
-        named, job = {self._name: self._tensor}, self._job
-        require_agreeing_copies(named, job.checkpoint, job.notes, read=True)
+        # Notes of its own, so that a refusal of this tensor does not stand in the way of the next.
+        job = replace(self._job, notes=Notes(self._job.options.policy), reads_weights=True)
+        origins = self._weights.origins_of(self._name)
+        stored = tuple({name: each[name] for name in origins if name in each} for each in self._weights.stored)
+        alone = compare_copies(replace(self._weights, tensors={self._name: self._tensor}, stored=stored), job)
         tensor = _to_torch(self._name, self._tensor)
         job.open_files.ledger.finish()
         for file in files_behind(self._tensor):
             if not file.remote:  # There it would cost a request for each tensor.
                 file.require_unchanged()
-        warn_of_overflow(named, job.notes)
+        report_values(alone, job.notes)
+        job.notes.enforce()
         return tensor
 
     def __repr__(self) -> str:
@@ -92,7 +92,6 @@ class OpenCheckpoint(Mapping[str, TensorHandle]):
         return len(self._handles)
 
     def close(self) -> None:
-        _warn_of_partial_reads(self._open_files)
         self._open_files.close()
 
     def __enter__(self) -> OpenCheckpoint:
@@ -106,22 +105,24 @@ def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpo
     """Open a checkpoint of any format as a lazy mapping. Only metadata is read; a tied head is kept."""
     options, open_files = parse_options(reading), OpenFiles()
     try:
-        job = replace(open_job(src, options, open_files, Notes()), reads_weights=False)
-        tensors = steps.run(job, skip=steps.KEEPING_TIES).tensors
-        job.refuse_warnings()
+        job = replace(open_job(src, options, open_files, Notes(options.policy)), reads_weights=False)
+        weights = steps.run(job, skip=steps.FOR_A_STATE_DICT)
+        job.notes.enforce()
         job.begin_checking()
     except BaseException:
         open_files.close()
         raise
-    return OpenCheckpoint({name: TensorHandle(name, tensor, job) for name, tensor in tensors.items()}, open_files)
+    return OpenCheckpoint({name: TensorHandle(name, weights, job) for name in weights.tensors}, open_files)
 
 
 def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, torch.Tensor]:
     """Read a checkpoint of any format into plain CPU tensors, by dotted name. A tied head is kept."""
     options = parse_options(reading)
     with OpenFiles() as open_files:
-        job = open_job(src, options, open_files, Notes())
-        tensors = steps.run(job, skip=steps.KEEPING_TIES).tensors
+        job = open_job(src, options, open_files, Notes(options.policy))
+        weights = steps.run(job, skip=steps.FOR_A_STATE_DICT)
+        tensors = weights.tensors
+        job.notes.enforce()
         import torch  # noqa: F401 - once here, and not in several threads at a time
 
         job.begin_checking()
@@ -129,9 +130,5 @@ def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, t
         loaded = map_fetching(
             pool, lambda name: _to_torch(name, tensors[name]), list(tensors), lambda name: whole(tensors[name])
         )
-        open_files.ledger.finish(at_any_cost=not open_files.has_remote)
-        _warn_of_partial_reads(open_files)
-        open_files.require_unchanged()
-    warn_of_overflow(tensors, job.notes)
-    job.refuse_warnings()
+        vouch(job, weights)
     return dict(zip(tensors, loaded, strict=True))

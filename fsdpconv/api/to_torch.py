@@ -28,6 +28,6 @@ def to_torch(
 
     def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
         job = open_job(src, options, open_files, notes)
-        return job, steps.run(job, skip=steps.KEEPING_TIES)
+        return job, steps.run(job, skip=steps.FOR_A_STATE_DICT)
 
-    return write(source, out, Writing(None, dry_run, overwrite, fsync, progress))
+    return write(source, out, Writing(None, dry_run, overwrite, fsync, progress), options.policy)

@@ -14,10 +14,11 @@ from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.options import Options
+from fsdpconv.pipeline.values import has_seen_damage
 from fsdpconv.pipeline.weights import Weights
+from fsdpconv.problems import Policy
 from fsdpconv.storage.open_files import OpenFiles, PathLike, is_url
 from fsdpconv.text import plural
-from fsdpconv.transforms import casting
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.layouts.torch_file import plan_torch_file
 from fsdpconv.writers.plan import Part
@@ -53,11 +54,12 @@ class Writing:
             raise UsageError("--verify checks every CRC, so it cannot go with --no-crc.")
 
 
-def write(source: Source, out: PathLike, writing: Writing) -> Conversion:
-    started, notes, part = time.monotonic(), Notes(), writing.part
+def write(source: Source, out: PathLike, writing: Writing, policy: Policy) -> Conversion:
+    started, notes, part = time.monotonic(), Notes(policy), writing.part
     with OpenFiles() as open_files:
         existing, make_sink = _prepare(out, writing, open_files)
         job, weights = source(open_files, notes)
+        notes.enforce()
         place = open_files.place(out)
         if writing.shard_size is None:
             plan = plan_torch_file(_file_name(out, open_files), weights, notes)
@@ -68,15 +70,17 @@ def write(source: Source, out: PathLike, writing: Writing) -> Conversion:
                 f"{plural(len(plan.streamed), 'shard')} cannot occupy {part.of} workers: lower --max-shard-size."
             )
         fingerprint = plan.fingerprint((job.options.identity(), weights.identity))
-        terms = Terms(fingerprint, part, writing.resume, writing.fsync, writing.verify, casting.has_overflowed)
+        terms = Terms(
+            fingerprint, part, writing.resume, writing.fsync, writing.verify, partial(has_seen_damage, weights)
+        )
         pool = ThreadPool(writing.threads, writing.progress, remote=open_files.has_remote)
         sink = make_sink(plan, terms, pool, notes)
-        job.refuse_warnings()
+        notes.enforce()
         if writing.dry_run:
             sink.rehearse()
             return summarise(job, weights, plan, out, None, started)
         job.begin_checking()
-        outcome = deliver(plan, sink, notes, partial(vouch, job, weights, every_crc=writing.verify))
+        outcome = deliver(plan, sink, notes, partial(vouch, job, weights))
     return summarise(job, weights, plan, out, outcome, started)
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError
 from fsdpconv.tensors.lazy import Tensors
 
@@ -20,5 +21,6 @@ def refuse_fragments(tensors: Tensors) -> None:
             f"{flattened[0]} has the shape {list(tensors[flattened[0]].shape)}: these are one rank's flattened "
             "fragments, as left by saving the inner model under FSDP's use_orig_params=True (or DeepSpeed ZeRO-3). "
             "The other ranks' values are not in this file. Next time call state_dict() on the FSDP wrapper, on every "
-            "rank, and pass the result to save_pretrained(state_dict=...)."
+            "rank, and pass the result to save_pretrained(state_dict=...).",
+            Code.FRAGMENTS,
         )

@@ -1,22 +1,20 @@
 """Whether the stored bytes are the saved ones: CRCs, and agreement between replicas."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from fsdpconv.checks.finding import Finding
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, Error
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
+from fsdpconv.problems import Problem
 from fsdpconv.readers.checkpoint import Checkpoint
-from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.crc import Ledger, mismatch
 from fsdpconv.tensors.copies import Copies, CopyKind, copies_of
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, reachable
 from fsdpconv.tensors.stored import Leaf
 from fsdpconv.text import plural, rank_list, some
-
-_MUCH_NEWER_SECONDS = 1800
 
 
 class UnrelatedCopiesError(AmbiguousError):
@@ -29,7 +27,7 @@ def _named_nodes(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
     return ((name, node) for name, tensor in tensors.items() for node in reachable([tensor], seen, crumbs=False))
 
 
-def check_crcs(tensors: Tensors, ledger: Ledger, pool: ThreadPool) -> list[Finding]:
+def check_crcs(tensors: Tensors, ledger: Ledger, pool: ThreadPool) -> list[Problem]:
     """Check each storage behind the tensors, replicas too, unless reading their values has done so."""
     leaves: dict[object, Leaf] = {}
     for node in reachable(tensors.values()):
@@ -42,20 +40,7 @@ def check_crcs(tensors: Tensors, ledger: Ledger, pool: ThreadPool) -> list[Findi
         pool.advance(0)
 
     pool.map(verify, [leaf for leaf in leaves.values() if not leaf.is_settled()])
-    return [Finding("damage", "crc", name, mismatch(file)) for name, file in sorted(ledger.mismatches)]
-
-
-def stale_metadata(candidate: Candidate) -> str | None:
-    """A save writes .metadata last. Files that are much newer may be a later save's, with right CRCs of their own."""
-    written = {place.name: place.open().written_at for place in candidate.files} if candidate.whole_folder else {}
-    listed = written.get(".metadata")
-    newer = [name for name, time in written.items() if listed and time and time > listed + _MUCH_NEWER_SECONDS]
-    if not newer:
-        return None
-    return (
-        f"{some(sorted(newer))} in {candidate} changed over half an hour after .metadata. Unless a slow copy did "
-        "that, a later save overwrote them and died, and the weights are a mix of two steps."
-    )
+    return [Problem(Code.CRC, mismatch(file), tensors=(name,)) for name, file in sorted(ledger.mismatches)]
 
 
 class Disagreement(NamedTuple):
@@ -84,40 +69,38 @@ def refusal(found: Disagreement, checkpoint: Checkpoint) -> Error | None:
             f"{found.name} differs between {some(checkpoint.rank_files.values(), 8)}, and nothing in them says why. If "
             "they are epochs or whole copies, pass the one that you want as SRC. If they are bare shards (to_local(), "
             "use_orig_params fragments, a local optimizer state), their positions were not saved: load them in the "
-            "training job and save with torch.distributed.checkpoint."
+            "training job and save with torch.distributed.checkpoint.",
+            Code.MIXED_RANKS,
         )
     if found.copies.kind is CopyKind.REPLICAS and not roles.is_buffer(found.name):
         return DamagedError(
             f"The replicas of {found.name} differ between {found.describe(checkpoint)}, so the files are from "
-            "different steps or runs. Use a checkpoint whose files are all from one step; overwritten ones are lost."
+            "different steps or runs. Use a checkpoint whose files are all from one step; overwritten ones are lost.",
+            Code.MIXED_RANKS,
         )
     return None
 
 
-def require_agreeing_copies(tensors: Tensors, checkpoint: Checkpoint, notes: Notes, *, read: bool) -> None:
-    drifted = []
-    for found in disagreements(tensors, read=read):
+def compare_copies(
+    tensors: Tensors, checkpoint: Checkpoint, notes: Notes, is_parameter: Callable[[str], bool], *, read: bool
+) -> None:
+    differing = list(disagreements(tensors, read=read))
+    for found in differing:
         if error := refusal(found, checkpoint):
             raise error
-        drifted.append(found)
-    if drifted:
-        kept = drifted[0].copies.copies[0][0]
-        notes.warn(
-            f"{plural(len(drifted), 'plain tensor')} differ{'s' * (len(drifted) == 1)} between ranks, as BatchNorm "
-            f"statistics do: {some((found.name for found in drifted), 3)}. Took rank {kept}'s."
+    if parameters := [found for found in differing if is_parameter(found.name)]:
+        notes.report(
+            Code.REPLICAS,
+            f"The replicas of {some((found.name for found in parameters), 3)} differ between "
+            f"{parameters[0].describe(checkpoint)}, though a parameter must be equal on all ranks.",
+            "Either its gradients were not synchronised, or the files are from different steps. Use other files.",
+            (found.name for found in parameters),
         )
-
-
-def check_copies(tensors: Tensors, checkpoint: Checkpoint) -> Iterator[Finding]:
-    for found in disagreements(tensors, read=True):
-        if error := refusal(found, checkpoint):
-            yield Finding("damage", "replicas", found.name, str(error))
-        elif roles.is_parameter(found.name):
-            message = (
-                f"Its replicas differ between {found.describe(checkpoint)}. Parameters must be equal: "
-                "either its gradients were not synchronised, or the files are from different steps."
-            )
-            yield Finding("damage", "replicas", found.name, message)
-        else:
-            message = f"It differs between {found.describe(checkpoint)}, as buffers may. A conversion takes the first."
-            yield Finding("note", "drifted-buffer", found.name, message)
+    if drifted := [found for found in differing if not is_parameter(found.name)]:
+        notes.report(
+            Code.DRIFTED_BUFFER,
+            f"{plural(len(drifted), 'plain tensor')} differ{'s' * (len(drifted) == 1)} between ranks, as BatchNorm "
+            f"statistics do: {some((found.name for found in drifted), 3)}. "
+            f"Took rank {drifted[0].copies.copies[0][0]}'s.",
+            tensors=(found.name for found in drifted),
+        )

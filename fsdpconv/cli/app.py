@@ -101,6 +101,6 @@ def run_app(arguments: list[str]) -> int:
     except usage_error as error:
         command = error.ctx.command_path if error.ctx else "fsdpconv"
         message = error.format_message().rstrip(".")
-        if message.startswith("Missing argument") and arguments[0] in commands.NAMES:
+        if type(error).__name__ == "MissingParameter" and arguments[0] in commands.NAMES:
             message = quick.describe_missing(commands.load(arguments[0]), arguments[1:]) or message
         raise UsageError(f"{message}. See `{command} --help`.") from None

@@ -8,11 +8,23 @@ from fsdpconv.running.report import RunReport
 from fsdpconv.text import plural, size, some
 
 _MOST_OF_A_KIND = 3
-_MISMATCHES = {"missing", "shape"}
+# What a refusal is called, where the checkpoint itself may be sound.
+_MISMATCHES = {"missing", "unexpected", "shape"}
+_DAMAGE = {
+    "incomplete",
+    "unreadable",
+    "layout",
+    "crc",
+    "non-finite",
+    "replicas",
+    "zero-shard",
+    "summon-full-params",
+    "loss",
+}
 
 
 def examine(*, json: bool = False, **arguments: Any) -> int:
-    """Read the values and report damage. Exits 1 if there is any.
+    """Read the values and report damage. Exits 1 if a conversion would be refused.
 
     \b
     Examples:
@@ -30,21 +42,29 @@ def examine(*, json: bool = False, **arguments: Any) -> int:
 
 def _render(report: CheckReport) -> None:
     say_notes(report.notes)
-    for severity, kind in dict.fromkeys((finding.severity, finding.kind) for finding in report.findings):
-        alike = [finding for finding in report.findings if (finding.severity, finding.kind) == (severity, kind)]
-        label = "mismatch" if severity == "damage" and kind in _MISMATCHES else severity
-        for finding in alike[:_MOST_OF_A_KIND]:
-            say(f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message, label=label)
-        if rest := alike[_MOST_OF_A_KIND:]:
+    # Problems that are only warned of have been printed as they arose.
+    shown = [finding for finding in report.findings if finding.severity == "damage" or finding.code is None]
+    for severity, kind in dict.fromkeys((finding.severity, finding.kind) for finding in shown):
+        alike = {
+            each.message if each.code else each: each
+            for each in shown
+            if (each.severity, each.kind) == (severity, kind)
+        }
+        label = severity if severity == "note" or kind in _DAMAGE else "mismatch" if kind in _MISMATCHES else "error"
+        findings = list(alike.values())
+        for each in findings[:_MOST_OF_A_KIND]:
+            say(f"{each.tensor}: {each.message}" if each.tensor and not each.code else each.message, label=label)
+        if rest := findings[_MOST_OF_A_KIND:]:
             say(f"Likewise {some((finding.tensor or finding.message for finding in rest), 8)}.", label=label)
     for item in report.not_checked:
         say(f"Not checked: {item.rstrip('.')}.")
-    if report.verdict and not report.verdict.startswith("Not checked"):
+    if report.verdict and report.loads is not None:
         say(report.verdict)
     if report.run:
         _render_run(report.run)
     kinds = {finding.kind for finding in report.findings if finding.severity == "damage"}
-    verdict = "No damage found" if report.ok else "Does not fit the model" if kinds <= _MISMATCHES else "Damaged"
+    verdict = "Damaged" if kinds & _DAMAGE else "Does not fit the model" if kinds & _MISMATCHES else "Would be refused"
+    verdict = "No damage found" if report.ok else verdict
     say(f"{verdict}: read {plural(report.tensors, 'tensor')} ({size(report.bytes)}) of {report.source}.")
 
 

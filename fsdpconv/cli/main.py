@@ -8,6 +8,7 @@ import sys
 
 from fsdpconv.cli import commands, quick
 from fsdpconv.cli.output import WarningPrinter, say, say_json
+from fsdpconv.codes import Code
 from fsdpconv.errors import Error, UsageError
 from fsdpconv.notes import LOG
 
@@ -43,8 +44,8 @@ def run(arguments: list[str]) -> int:
         message = str(error) if isinstance(error, Error) else "Out of memory. Nothing was changed; try fewer --threads."
         say(message, label="error", stream=sys.stderr)
         if "--json" in arguments:
-            kind = type(error) if isinstance(error, Error) else MemoryError
-            say_json({"error": {"type": kind.__name__, "message": message}})
+            kind, code = (type(error), error.code) if isinstance(error, Error) else (MemoryError, Code.MEMORY)
+            say_json({"error": {"type": kind.__name__, "code": code, "message": message}})
         return _WRONG_USAGE if isinstance(error, UsageError) else 1
     finally:
         LOG.removeHandler(printer)

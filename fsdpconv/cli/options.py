@@ -70,6 +70,7 @@ READING = (
     Parameter("dtype", str, "Cast to bf16, fp16 or fp32. Default: as stored.", "TYPE"),
     Parameter("step", str, "Which of a run's checkpoints to take.", "latest|N|all"),
     Parameter("strict", bool, "Refuse if there is any warning."),
+    Parameter("allow", list, "Go on in spite of the problem with this code. Repeatable.", "CODE"),
     *grouped(
         "The model",
         Parameter("tokenizer", str, "The trained tokenizer and chat template, ahead of all others.", "DIR|HUB_ID"),

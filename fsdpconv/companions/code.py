@@ -6,30 +6,46 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from fsdpconv.codes import Code
 from fsdpconv.companions.file import Companion, Companions
+from fsdpconv.model.classes import names_spelled_like
 from fsdpconv.model.side_files import Folder
 from fsdpconv.notes import Notes
+from fsdpconv.text import some
 
 
 def remote_code(settings: list[dict[str, Any]], folders: list[Folder], notes: Notes) -> Companions:
-    named = {path for fields in settings for path in _named_modules(fields)}
-    pending, seen, files = sorted(named), set(named), {}
+    classes = [named for fields in settings for named in _named_classes(fields)]
+    pending = sorted({module for module, _ in classes})
+    seen, files, absent = set(pending), {}, set()
     while pending:
         name = pending.pop()
-        home = next((folder for folder in folders if folder.has(name)), None)
-        if home:
+        if home := next((folder for folder in folders if folder.has(name)), None):
             source = home.read(name)
             files[name] = Companion(source, home.label)
-            imported = set(_imports(source, name)) - seen
-            pending += imported
-            seen |= imported
-        elif name in named:
-            notes.warn(f"config.json needs {name}, which was not found. Give --model a folder or Hub id that has it.")
+            for module, candidates in _imports(source, name):
+                pending += sorted(set(candidates) - seen)
+                seen.update(candidates)
+                if module and not any(
+                    each.has(f"{module}{end}") for each in folders for end in (".py", "/__init__.py")
+                ):
+                    absent.add(f"{module}.py")
+    # A model that was first published with code of its own needs none once transformers has it.
+    lacking = {module for module, name in classes if module not in files and not names_spelled_like(name)}
+    if lacking or absent:
+        notes.report(
+            Code.MISSING_CODE,
+            f"The model is defined by code of its own, and {some(sorted(lacking | absent))} was not found.",
+            "Give --model a folder or Hub id that has it.",
+        )
+    elif unused := sorted({module for module, _ in classes} - files.keys()):
+        message = f"{some(unused)} was not found, so the result opens only without trust_remote_code."
+        notes.report(Code.FEW_LOADERS, message, "Give --model a folder or Hub id that has it.")
     return files
 
 
-def _named_modules(fields: dict[str, Any]) -> Iterator[str]:
-    """References are `module.Class`, or `repository--module.Class` for code that stays where it is."""
+def _named_classes(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each with its file. References are `module.Class`, or `repository--module.Class` for code that stays there."""
     auto_map, pipelines = fields.get("auto_map"), fields.get("custom_pipelines")
     entries = list(auto_map.values()) if isinstance(auto_map, dict) else [auto_map]
     if isinstance(pipelines, dict):
@@ -39,21 +55,24 @@ def _named_modules(fields: dict[str, Any]) -> Iterator[str]:
         for reference in references:
             steps = reference.split(".")[:-1] if isinstance(reference, str) and "--" not in reference else []
             if steps and all(step and "/" not in step and "\\" not in step for step in steps):
-                yield f"{'/'.join(steps)}.py"
+                yield f"{'/'.join(steps)}.py", str(reference).rpartition(".")[2]
 
 
-def _imports(source: bytes, name: str) -> Iterator[str]:
-    """The files that a module's relative imports may mean."""
+def _imports(source: bytes, name: str) -> Iterator[tuple[str | None, list[str]]]:
+    """For each relative import, the module that must be there, if any, and all the files that it may mean."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            nodes = list(ast.walk(ast.parse(source)))
+            tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return
-    for node in nodes:
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and 0 < node.level <= name.count("/") + 1:
             package = name.split("/")[: -node.level]
-            for alias in node.names:
-                steps = [*package, *(node.module.split(".") if node.module else ()), alias.name]
-                for depth in range(len(package) + 1, len(steps) + 1):
-                    yield f"{posixpath.join(*steps[:depth])}.py"
-                    yield posixpath.join(*steps[:depth], "__init__.py")
+            module = [*package, *(node.module.split(".") if node.module else ())]
+            paths = [[*module, alias.name] for alias in node.names]
+            stems = {
+                posixpath.join(*path[:depth]) for path in paths for depth in range(len(package) + 1, len(path) + 1)
+            }
+            # One inside a `try` or a function may never be needed.
+            needed = posixpath.join(*module) if node.module and node in tree.body else None
+            yield needed, [f"{stem}{end}" for stem in stems for end in (".py", "/__init__.py")]

@@ -1,12 +1,15 @@
 """Everything that from_pretrained needs besides the weights."""
 
+from contextlib import suppress
+
 from fsdpconv import jsonfile
 from fsdpconv.companions import processor, tokenizer
 from fsdpconv.companions.code import remote_code
+from fsdpconv.companions.embedder import SETTINGS as EMBEDDER_SETTINGS
 from fsdpconv.companions.embedder import embedder_files, own_code
 from fsdpconv.companions.file import Companion, Companions, copy_of
 from fsdpconv.companions.other_library import library_files
-from fsdpconv.errors import SourceError
+from fsdpconv.errors import DamagedError, SourceError
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.embedder import MODULES, Embedder
 from fsdpconv.model.side_files import CONFIG, Folder, home_of
@@ -17,6 +20,12 @@ _NAMING_CODE = {name for name in (CONFIG, tokenizer.SETTINGS, *processor.SETTING
 
 def is_companion(name: str) -> bool:
     return name in (CONFIG, MODULES, *processor.SETTINGS) or tokenizer.is_tokenizer_file(name)
+
+
+def stays_in_force(name: str) -> bool:
+    """Whether a loader would open an older model's file of this name, and apply it to the new weights."""
+    is_setting = name in (CONFIG, MODULES, *processor.SETTINGS) or EMBEDDER_SETTINGS.fullmatch(name) is not None
+    return is_setting or tokenizer.is_opened_by_a_loader(name)
 
 
 def config_file(config: Config, folders: list[Folder]) -> Companion:
@@ -42,11 +51,11 @@ def collect(
         files |= embedder_files(embedder, folders)
     if config:
         files[CONFIG] = config_file(config, folders)
-    settings = [
-        jsonfile.parse_object(file.contents, f"{name} in {file.origin}")
-        for name, file in files.items()
-        if name in _NAMING_CODE and isinstance(file.contents, bytes)
-    ]
+    settings = []
+    for name in sorted(_NAMING_CODE & files.keys()):
+        with suppress(DamagedError):  # A file that does not parse is reported with the others.
+            if isinstance(contents := files[name].contents, bytes):
+                settings.append(jsonfile.parse_object(contents, name))
     settings += [own_code(embedder)] if embedder else []
     return dict(sorted((files | remote_code(settings, everywhere, notes)).items()))
 

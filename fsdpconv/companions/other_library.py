@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fsdpconv import jsonfile
 from fsdpconv.companions.file import Companion, Companions, copy_of, streamed
 from fsdpconv.errors import Error
+from fsdpconv.model.config import Config
 from fsdpconv.model.side_files import Folder
 
 _SETTINGS = re.compile(r".*\.(json|ya?ml|txt|jinja|model|tiktoken)")
@@ -14,6 +15,12 @@ _OF_THE_RUN = re.compile(
 )
 # What a setting may name, and needs: a normalizer's statistics, but no other set of weights.
 _STATE = re.compile(r"(?!.*model(-[0-9]+-of-[0-9]+)?\.)[\w.-]+\.(safetensors|npz|npy)")
+
+
+def is_surely_a_models(config: Config) -> bool:
+    """LeRobot's and timm's. Any other beside a checkpoint may as well hold the settings of the run."""
+    fields = config.fields.keys()
+    return not config.beside_checkpoint or "type" in fields or {"architecture", "num_classes"} <= fields
 
 
 def library_files(home: Folder) -> Companions:

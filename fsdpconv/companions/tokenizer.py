@@ -1,22 +1,28 @@
 """The tokenizer's files, and the chat template."""
 
 import re
+from contextlib import suppress
 from functools import cache
+from typing import Any
 
+from fsdpconv.codes import Code
 from fsdpconv.companions.file import Companion, Companions, copy_of
+from fsdpconv.errors import DamagedError, parsing
 from fsdpconv.fit import table
 from fsdpconv.model.side_files import Folder
 from fsdpconv.notes import Notes
+from fsdpconv.text import some
 
 SETTINGS = "tokenizer_config.json"
-_OTHER_SETTINGS = ("special_tokens_map.json", "added_tokens.json", "normalizer.json")
+_SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+_OTHER_SETTINGS = (_SPECIAL_TOKENS, _ADDED_TOKENS, "normalizer.json")
 # What tokenizers outside transformers call their files: tekken.json, tokenizer.model.v3, qwen.tiktoken
 _OTHER_VOCABULARIES = re.compile(
     r"tekken\.json|(tokenizer|tiktoken)\.model(\.v\d+)?|(\w+_)?vocab(\.\w+|-\w+\.json)|[\w.-]+\.(tiktoken|spm)"
 )
 _TEMPLATE = "chat_template.jinja"
 _TEMPLATE_FILES = (_TEMPLATE, "chat_template.json")
-_TEMPLATE_FOLDER = "additional_chat_templates"
+TEMPLATE_FOLDER = "additional_chat_templates"
 
 
 @cache
@@ -36,6 +42,12 @@ def is_tokenizer_file(name: str) -> bool:
     return _is_vocabulary(name) or _is_setting(name) or name in _TEMPLATE_FILES
 
 
+def is_opened_by_a_loader(name: str) -> bool:
+    """By its very name, and not because it is named like a vocabulary. `name` may have a folder."""
+    is_template = name in _TEMPLATE_FILES or (name.startswith(f"{TEMPLATE_FOLDER}/") and name.endswith(".jinja"))
+    return is_template or _is_setting(name) or name in _declared_vocabularies() or name == "tekken.json"
+
+
 def tokenizer_home(folders: list[Folder]) -> Folder | None:
     """A tokenizer's files only work together, so all come from the nearest folder that has a vocabulary."""
     for belongs in (_is_vocabulary, _is_setting):
@@ -49,18 +61,48 @@ def tokenizer_files(folders: list[Folder], notes: Notes) -> Companions:
     home = tokenizer_home(folders)
     if home is None:
         return _chat_templates(folders, None)
-    nearer = [folder for folder in folders[: folders.index(home)] if any(map(_is_setting, folder.names))]
-    if nearer:
-        notes.warn(
-            f"{nearer[0].label} has tokenizer settings but no vocabulary, so the tokenizer is from {home.label}. "
-            "Tokens added in training are not in it: name the trained tokenizer with --tokenizer."
-        )
     files = {name: copy_of(name, home) for name in home.names if _is_vocabulary(name) or _is_setting(name)}
+    run = next((folder for folder in folders[: folders.index(home)] if any(map(_is_setting, folder.names))), None)
+    if run and (lost := _tokens_named_in(run) - _tokens_named_in(home)) and (lost := lost - _tokens_in(home).keys()):
+        notes.report(
+            Code.VOCABULARY,
+            f"{run.label} has tokenizer settings but no vocabulary, and the tokenizer of {home.label} lacks its "
+            f"{some(sorted(lost))}.",
+            "Name the trained tokenizer with --tokenizer.",
+        )
+    elif run and SETTINGS in run.names:
+        notes.tell(f"{run.label} has tokenizer settings but no vocabulary, so that is from {home.label}.")
+        files = {name: file for name, file in files.items() if name != _SPECIAL_TOKENS}
+        files |= {name: copy_of(name, run) for name in run.names if _is_setting(name)}
+        home = run
     return files | _chat_templates(folders, home)
 
 
+def _fields(folder: Folder, name: str) -> dict[str, Any]:
+    """Empty for a file that is absent, or does not parse. That is reported if it goes into the result."""
+    with suppress(DamagedError):
+        return folder.read_json(name) if name in folder.names else {}
+    return {}
+
+
+def _tokens_named_in(folder: Folder) -> set[str]:
+    """The special and added tokens in a tokenizer's settings."""
+    found = set(_fields(folder, _ADDED_TOKENS))
+    for fields in (_fields(folder, SETTINGS), _fields(folder, _SPECIAL_TOKENS)):
+        pending = [value for name, value in fields.items() if name.endswith(("_token", "_tokens", "_tokens_decoder"))]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, str):
+                found.add(value)
+            elif isinstance(value, dict):
+                pending += [value["content"]] if "content" in value else value.values()
+            elif isinstance(value, list):
+                pending += value
+    return found
+
+
 def _template_files(folder: Folder) -> list[str]:
-    further = folder.files_under(_TEMPLATE_FOLDER) if _TEMPLATE_FOLDER in folder.subfolders else []
+    further = folder.files_under(TEMPLATE_FOLDER) if TEMPLATE_FOLDER in folder.subfolders else []
     return [name for name in _TEMPLATE_FILES if name in folder.names] + [n for n in further if n.endswith(".jinja")]
 
 
@@ -69,7 +111,7 @@ def _chat_templates(folders: list[Folder], home: Folder | None) -> Companions:
     for position, folder in enumerate(folders):
         if names := _template_files(folder):
             return {name: copy_of(name, folder) for name in names}
-        inline = folder.read_json(SETTINGS).get("chat_template") if SETTINGS in folder.names else None
+        inline = _fields(folder, SETTINGS).get("chat_template")
         if inline:
             # A tokenizer reads it where it is. A processor needs a file, and had one if a further folder has.
             is_enough = folder is home and not any(map(_template_files, folders[position + 1 :]))
@@ -84,32 +126,32 @@ def _as_files(inline: object, origin: str) -> Companions:
     for entry in entries:
         name, text = (entry.get("name"), entry.get("template")) if isinstance(entry, dict) else (None, None)
         if isinstance(text, str) and isinstance(name, str) and re.fullmatch(r"[\w-]+", name):
-            path = _TEMPLATE if name == "default" else f"{_TEMPLATE_FOLDER}/{name}.jinja"
+            path = _TEMPLATE if name == "default" else f"{TEMPLATE_FOLDER}/{name}.jinja"
             files[path] = Companion(text.encode(errors="replace"), origin)
     return files
 
 
+def _tokens_in(folder: Folder) -> dict[str, int]:
+    """Each token's id, where a file of text tells; otherwise empty. A large vocabulary is slow to parse."""
+    whole = _fields(folder, "tokenizer.json")
+    vocabulary = whole["model"].get("vocab") if isinstance(whole.get("model"), dict) else _fields(folder, "vocab.json")
+    if not vocabulary and "vocab.txt" in folder.names:
+        vocabulary = [[line] for line in folder.read("vocab.txt").decode(errors="replace").split("\n") if line]
+    with parsing(f"The tokenizer in {folder.label}"):
+        if isinstance(vocabulary, list):  # A Unigram model lists each token with its score.
+            vocabulary = {entry[0]: number for number, entry in enumerate(vocabulary)}
+        added = {entry["content"]: entry["id"] for entry in whole.get("added_tokens") or ()}
+        tokens = vocabulary | _fields(folder, _ADDED_TOKENS) | added if vocabulary else {}
+    return {token: number for token, number in tokens.items() if type(number) is int}
+
+
 def end_token_id(folder: Folder) -> int | None:
-    """That of eos_token, if it is an added token, as it nearly always is."""
-    token = folder.read_json(SETTINGS).get("eos_token") if SETTINGS in folder.names else None
+    token = _fields(folder, SETTINGS).get("eos_token")
     text = token.get("content") if isinstance(token, dict) else token
-    added = folder.read_json("tokenizer.json").get("added_tokens") if text and "tokenizer.json" in folder.names else []
-    entries = [entry for entry in added if isinstance(entry, dict)] if isinstance(added, list) else []
-    return next((entry.get("id") for entry in entries if entry.get("content") == text), None)
+    return _tokens_in(folder).get(text) if isinstance(text, str) else None
 
 
 def token_count(folder: Folder) -> int | None:
-    """One more than the highest id, where a JSON file tells. A large vocabulary is slow to parse."""
-    if "tokenizer.json" in folder.names:
-        fields = folder.read_json("tokenizer.json")
-        model, added = fields.get("model"), fields.get("added_tokens")
-        vocabulary = model.get("vocab") if isinstance(model, dict) else None
-        ids = [token.get("id") for token in added if isinstance(token, dict)] if isinstance(added, list) else []
-    elif "vocab.json" in folder.names:
-        vocabulary = folder.read_json("vocab.json")
-        ids = list(folder.read_json("added_tokens.json").values()) if "added_tokens.json" in folder.names else []
-    else:
-        return None
-    if not isinstance(vocabulary, dict | list):
-        return None
-    return max([len(vocabulary), *(number + 1 for number in ids if type(number) is int)])
+    """One more than the highest id. None where only SentencePiece or tiktoken could tell."""
+    tokens = _tokens_in(folder)
+    return max(tokens.values()) + 1 if tokens else None

@@ -3,45 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from fsdpconv.model.config import Config
 from fsdpconv.names.rules import Rule
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import Outline, Shape
-
-Size = int | tuple[int, ...]
-"""An axis's size, or the sizes that it may have. No sizes at all means that any will do."""
 
 
 class Parameter(NamedTuple):
     """An entry of the model's state dict."""
 
-    sizes: tuple[Size, ...] | None
-    """None if not even the number of axes is known."""
+    shape: Shape
     is_buffer: bool = False
     is_saved: bool = True
     """False for what the class computes anew, and save_pretrained leaves out."""
-    needed_with: str | None = None
-    """For a tensor that the model may lack: the module whose presence calls for it."""
+    is_optional: bool = False
+    """Whether the class declares that it loads as well without."""
     fp32_instead_of: tuple[str, ...] = ()
     """The dtypes that transformers does not round it to."""
 
-    def admits(self, shape: Shape) -> bool:
-        if self.sizes is None or self.sizes == shape:
-            return True
-        return len(shape) == len(self.sizes) and all(
-            found == size or (isinstance(size, tuple) and (not size or found in size))
-            for found, size in zip(shape, self.sizes, strict=True)
-        )
-
     def outline(self) -> Outline:
-        """A tensor that would do."""
-        return Outline(F32, tuple(size if isinstance(size, int) else max(size, default=2) for size in self.sizes or ()))
-
-    def __str__(self) -> str:
-        sizes = [str(size) if isinstance(size, int) else "|".join(map(str, size)) or "any" for size in self.sizes or ()]
-        return f"[{', '.join(sizes)}]"
+        return Outline(F32, self.shape)
 
 
 @dataclass(frozen=True)
@@ -72,3 +56,12 @@ class Architecture:
     """Tensors that save_pretrained changes in a way that we have no operation for."""
     has_transposed_experts: bool = False
     """Whether it declares that its stacks of experts are (expert, in, out)."""
+
+    def untied_as_in(self, config: Config) -> Architecture:
+        """transformers 5 builds T5 1.1 tied although its config says not to, and unties it as the weights load."""
+        # An encoder and a decoder that were put together each keep a config of their own.
+        part = config.fields.get((self.head or "").partition(".")[0])
+        is_tied_in_its_part = isinstance(part, dict) and part.get("tie_word_embeddings", True) is True
+        if not config.states_untied or is_tied_in_its_part or self.head not in self.ties:
+            return self
+        return replace(self, ties={alias: kept for alias, kept in self.ties.items() if alias != self.head})

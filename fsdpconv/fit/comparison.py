@@ -1,27 +1,41 @@
 """What a set of tensors lacks, has over, or has in other shapes than a class."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from fsdpconv.fit.spelling import Spelling
 from fsdpconv.model import roles
+from fsdpconv.model.quantization import is_packed, module_of
+from fsdpconv.names.templates import folded
 from fsdpconv.tensors.lazy import Shape, Tensors, Unreadable
+
+# What a quantized model keeps for its attention's cache, in modules that have no weights.
+_CACHE_SCALE = re.compile(r"\.[qkv]+_(scale|zero_point)$")
 
 
 @dataclass
 class Comparison:
     missing: list[str] = field(default_factory=list)
-    """Parameters, under their names in memory, as are the next two."""
+    """Parameters and buffers, under their names in memory, as are the next three."""
     left_out: list[str] = field(default_factory=list)
-    """Parameters that are missing because the user left them out."""
-    missing_buffers: list[str] = field(default_factory=list)
+    """Those that are missing because the user left them out."""
+    missing_pooler: list[str] = field(default_factory=list)
+    """A bare model's, which it can be built and trained without."""
     conflicts: dict[str, Shape] = field(default_factory=dict)
-    """By name in memory, the shape that was found."""
-    leftover: list[str] = field(default_factory=list)
-    """Under the names that they came with, as are the next."""
+    """With the shape that was found."""
+    unexpected: list[str] = field(default_factory=list)
+    """Tensors inside the model that the class has no place for. These and the next have the names they came with."""
+    outside: list[str] = field(default_factory=list)
+    """Those of modules beside the model, such as a value head."""
     tolerated: list[str] = field(default_factory=list)
     """Left over too, but known to be met in sound models of this class."""
+    is_misnamed: bool = False
+    """Whether what is left over may be what is missing, under other names."""
+
+    @property
+    def leftover(self) -> list[str]:
+        return self.unexpected + self.outside
 
     @property
     def is_another_model(self) -> bool:
@@ -34,45 +48,92 @@ class Comparison:
 
     @property
     def faults(self) -> int:
-        return len(self.missing) + len(self.missing_buffers) + len(self.conflicts) + len(self.leftover)
+        return len(self.missing) + len(self.missing_pooler) + len(self.conflicts) + len(self.leftover)
 
 
-def compare(tensors: Tensors, spelling: Spelling, left_out: Collection[str], in_base: Collection[str]) -> Comparison:
-    """`left_out` and `in_base` are names in memory: of what the user left out, and of the base model's tensors."""
+def compare(
+    tensors: Tensors,
+    spelling: Spelling,
+    left_out: Collection[str],
+    is_usual: Callable[[str], bool],
+    quantized: Collection[str],
+) -> Comparison:
+    """`left_out` are names in memory. `is_usual` tells further tensors to tolerate. `quantized` are modules."""
     architecture, translation = spelling.vocabulary.architecture, spelling.in_memory
     result, present = Comparison(), set()
     ignored = re.compile("|".join(architecture.ignored) or "(?!)")
-    unjoined, misfits = set(translation.incomplete), set(translation.misfits)
+    unjoined, misfits, outside = set(translation.incomplete), set(translation.misfits), set(spelling.prefix.outside)
+    top_modules = {name.partition(".")[0] for name in spelling.vocabulary.known}
+    pooler = f"{architecture.base_prefix}.pooler.".lstrip(".")
     for name, tensor in translation.tensors.items():
         parameter, sources = architecture.parameters.get(name), translation.sources_of(name)
-        if sources[0] in misfits:
+        is_quantized = bool(quantized) and module_of(sources[0]) in quantized
+        is_shapeless = isinstance(tensors[sources[0]], Unreadable) or (is_quantized and is_packed(tensors[sources[0]]))
+        if sources[0] in misfits and not is_shapeless:
             result.conflicts[name] = tensor.shape
         elif parameter is None:
-            is_usual = name in in_base or ignored.search(name) or roles.is_buffer(name)
-            if sources[0] not in unjoined:  # What those are pieces of is missing.
-                (result.tolerated if is_usual else result.leftover).extend(sources)
-        elif parameter.admits(tensor.shape) or isinstance(tensors[sources[0]], Unreadable):
+            if sources[0] in unjoined or is_quantized:  # What those are pieces of is missing, or is judged below.
+                continue
+            if (
+                ignored.search(name)
+                or roles.is_buffer(name)
+                or is_usual(name)
+                or (quantized and _CACHE_SCALE.search(name))
+            ):
+                result.tolerated += sources
+            elif sources[0] in outside or name.startswith(pooler) or _top_of(name) not in top_modules:
+                result.outside += sources
+            else:
+                result.unexpected += sources
+        elif parameter.shape == tensor.shape or is_shapeless:
             present.add(name)
         # A stack that lacks its last experts is incomplete. Had the config too many, the router would show it.
-        elif not (len(sources) > 1 and _is_short_stack(tensor.shape, parameter.outline().shape)):
+        elif not (len(sources) > 1 and _is_short_stack(tensor.shape, parameter.shape)):
             result.conflicts[name] = tensor.shape
+    present |= _held_as_codes(spelling, present, quantized) if quantized else set()
     _find_missing(result, spelling, present | result.conflicts.keys(), left_out)
+    wanted = {architecture.parameters[name].shape for name in result.missing}
+    result.is_misnamed = bool(wanted) and bool(result.unexpected or wanted & {tensors[n].shape for n in result.outside})
     return result
+
+
+def _top_of(name: str) -> str:
+    return folded(name).partition(".")[0]
 
 
 def _is_short_stack(found: Shape, wanted: Shape) -> bool:
     return found[1:] == wanted[1:] and found[:1] < wanted[:1]
 
 
+def _held_as_codes(spelling: Spelling, present: set[str], quantized: Collection[str]) -> set[str]:
+    """The weights that quantized modules hold under names of their own, such as `qweight`."""
+    vocabulary, modules = spelling.vocabulary, set(map(_within_its_stack, quantized))
+    absent: Tensors = {
+        name: parameter.outline()
+        for name, parameter in vocabulary.architecture.parameters.items()
+        if name not in present and len(parameter.shape) > 1 and not name.endswith("bias")
+    }
+    published = vocabulary.from_memory({}).translate(absent)
+    lacking = {name for name in published.tensors if _within_its_stack(module_of(name)) not in modules}
+    incomplete = {source for name in lacking for source in published.sources_of(name)}
+    return {name for name in absent if name not in incomplete or _within_its_stack(module_of(name)) in modules}
+
+
+def _within_its_stack(module: str) -> str:
+    """`layers.3.mlp.up_proj`, whichever prefix a wrapper or a release puts before that."""
+    match = re.search(r"\w+\.[0-9]+(\..*)?$", module)
+    return match[0] if match else module.rpartition(".")[2]
+
+
 def _find_missing(result: Comparison, spelling: Spelling, present: set[str], left_out: Collection[str]) -> None:
     architecture = spelling.vocabulary.architecture
     supplied = {architecture.ties.get(name, name) for name in present}
-    absent = {n: p for n, p in architecture.parameters.items() if architecture.ties.get(n, n) not in supplied}
-    modules_in_use = {p.needed_with for name, p in architecture.parameters.items() if name in present}
-    for name, parameter in absent.items():
-        if name in architecture.ties or (parameter.needed_with and parameter.needed_with not in modules_in_use):
+    for name, parameter in architecture.parameters.items():
+        if name in supplied or name in architecture.ties or parameter.is_optional:
             continue
         if name in left_out:
             result.left_out.append(name)
+        elif name.startswith("pooler.") and architecture.name.endswith("Model"):
+            result.missing_pooler.append(name)
         else:
-            (result.missing_buffers if parameter.is_buffer else result.missing).append(name)
+            result.missing.append(name)

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from fsdpconv import limits
 from fsdpconv.fit import table
-from fsdpconv.fit.architecture import Architecture, Parameter, Size
+from fsdpconv.fit.architecture import Architecture, Parameter
 from fsdpconv.fit.fields import Fields
 from fsdpconv.fit.formulas import Unknown, evaluate, uses_numbers
-from fsdpconv.fit.nesting import with_submodel
 from fsdpconv.names import ops
 from fsdpconv.names.rules import Rule
-
-Entries = Callable[[str], table.Entry | None]
-_MOST_NESTING = 4
-_MOST_FIXED_MEMBERS = 6
 
 
 class _Node:
@@ -29,39 +23,12 @@ class _Node:
         self.facts: dict[str, list[Any]] = {}
 
 
-class _Submodel(NamedTuple):
-    prefix: str
-    published_prefix: str
-    section: str
-    role: str | None
-
-
-def describe(
-    entry: table.Entry, name: str, stated: dict[str, Any], entries: Entries = table.entry, depth: int = 0
-) -> Architecture | None:
-    """None if the config does not settle how many layers there are, or nests a model that the table lacks."""
-    about, facts = entry["classes"][name], _facts_of(entry, name)
-    submodels = [_Submodel(*fact) for fact in facts["submodel"]]
-    sections, swapped = dict(entry["sections"]), {}
-    for submodel in submodels:
-        section = Fields(stated, {}).section(tuple(submodel.section.split(".")))
-        model_type = section.get("model_type")
-        if submodel.role and section is not stated and model_type not in (None, sections[submodel.section]["type"]):
-            inner = entries(model_type) if isinstance(model_type, str) and depth < _MOST_NESTING else None
-            if inner is None or submodel.role not in inner["roles"]:
-                return None
-            sections[submodel.section] = inner["sections"][""]
-            swapped[submodel] = describe(inner, inner["roles"][submodel.role], section, entries, depth + 1)
+def describe(entry: table.Entry, name: str, stated: dict[str, Any]) -> Architecture | None:
+    """None unless the formulas settle every tensor and every size."""
     try:
-        architecture = _Expansion(Fields(stated, sections), facts, {each.prefix for each in swapped}).of(name, about)
+        return _Expansion(Fields(stated, entry["sections"]), _facts_of(entry, name)).of(name, entry["classes"][name])
     except Unknown:
         return None
-    scopes = {each.prefix: each.published_prefix for each in submodels if each.prefix != each.published_prefix}
-    for submodel, inner_architecture in swapped.items():
-        if inner_architecture is None:
-            return None
-        architecture = with_submodel(architecture, submodel.prefix, submodel.published_prefix, inner_architecture)
-    return replace(architecture, scopes=scopes)
 
 
 def _facts_of(entry: table.Entry, name: str) -> dict[str, list[list[Any]]]:
@@ -81,8 +48,8 @@ def _facts_of(entry: table.Entry, name: str) -> dict[str, list[list[Any]]]:
 
 
 class _Expansion:
-    def __init__(self, fields: Fields, facts: dict[str, list[list[Any]]], skipped: set[str]) -> None:
-        self._fields, self._facts, self._skipped = fields, facts, skipped
+    def __init__(self, fields: Fields, facts: dict[str, list[list[Any]]]) -> None:
+        self._fields, self._facts = fields, facts
         self._values: dict[str, Any] = {}
         self._visits = 0
 
@@ -94,17 +61,15 @@ class _Expansion:
                 for step in template.split("."):
                     node = node.children[step]
                 node.facts[kind] = fact
-        parameters = dict(self._walk(root, "", {}, None))
+        parameters = dict(self._walk(root, "", {}))
         ties = {alias: kept for alias, kept, formula in self._facts["tie"] if self._value(formula, {})}
-        # Where it is not known which layers there are, nor is it known which of them share their weights.
-        if any(parameters[kept].needed_with not in (None, kept) for kept in ties.values() if kept in parameters):
-            raise Unknown
         return Architecture(
             name,
             "the built-in table",
             parameters,
             rules=self._rules("rule"),
             variants=self._rules("variant"),
+            scopes=dict(self._facts["scope"]),
             ties=ties,
             can_untie=about.get("can_untie", True),
             base_prefix=about.get("base", ""),
@@ -126,25 +91,15 @@ class _Expansion:
             self._values[formula] = evaluate(formula, self._fields.value)
         return self._values[formula]
 
-    def _walk(
-        self, node: _Node, path: str, numbers: dict[str, int], needed_with: str | None
-    ) -> Iterator[tuple[str, Parameter]]:
+    def _walk(self, node: _Node, path: str, numbers: dict[str, int]) -> Iterator[tuple[str, Parameter]]:
         self._visits += 1
         limits.enforce(self._visits, limits.TENSORS, "tensors", "config.json")
-        if "when" in node.facts:
-            try:
-                if not self._value(node.facts["when"][0], numbers):
-                    return
-            except Unknown:
-                needed_with = path
+        if "when" in node.facts and not self._value(node.facts["when"][0], numbers):
+            return
         if "tensor" in node.facts:
-            yield path, self._parameter(path, numbers, needed_with, *node.facts["tensor"])
-        if path not in self._skipped:
-            # Layers for whose number no formula was found are listed one by one, and a model may have fewer.
-            is_uncounted = sum(step.isdigit() for step in node.children) > _MOST_FIXED_MEMBERS
-            for step, child, inner_numbers in self._children(node, numbers):
-                name = f"{path}.{step}" if path else step
-                yield from self._walk(child, name, inner_numbers, name if is_uncounted and step != "0" else needed_with)
+            yield path, self._parameter(numbers, *node.facts["tensor"])
+        for step, child, inner_numbers in self._children(node, numbers):
+            yield from self._walk(child, f"{path}.{step}" if path else step, inner_numbers)
 
     def _children(self, node: _Node, numbers: dict[str, int]) -> Iterator[tuple[str, _Node, dict[str, int]]]:
         for step, child in node.children.items():
@@ -158,46 +113,31 @@ class _Expansion:
             for number in range(count):
                 yield f"{stem}{number}", child, numbers | {gap.rstrip("}"): number}
 
-    def _parameter(
-        self,
-        name: str,
-        numbers: dict[str, int],
-        needed_with: str | None,
-        sizes: list[Any] | None,
-        traits: dict[str, Any],
-    ) -> Parameter:
+    def _parameter(self, numbers: dict[str, int], sizes: list[Any] | None, traits: dict[str, Any]) -> Parameter:
+        if sizes is None:
+            raise Unknown
         return Parameter(
-            None if sizes is None else tuple(self._size(size, numbers) for size in sizes),
+            tuple(self._size(size, numbers) for size in sizes),
             is_buffer=traits.get("buffer", False),
             is_saved=traits.get("saved", True),
-            needed_with=name if traits.get("optional") else needed_with,
+            is_optional=traits.get("optional", False),
             fp32_instead_of=tuple(traits.get("fp32", ())),
         )
 
-    def _size(self, formula: Any, numbers: dict[str, int]) -> Size:
-        try:
-            size = self._value(formula, numbers)
-        except Unknown:
-            return ()
-        sizes = size if isinstance(size, tuple) else (size,)
-        if not all(type(each) is int and each > 0 for each in sizes):
-            return ()
-        return sizes[0] if len(set(sizes)) == 1 else sizes
+    def _size(self, formula: Any, numbers: dict[str, int]) -> int:
+        size = self._value(formula, numbers)
+        if type(size) is not int or size < 1:
+            raise Unknown
+        return size
 
     def _rules(self, kind: str) -> list[Rule]:
         rules = []
         for before, after, operations in self._facts[kind]:
-            if not any(before[0].startswith(f"{prefix}.") for prefix in self._skipped):
-                made = [getattr(ops, name)(*map(self._argument, arguments)) for name, *arguments in operations]
-                rules.append(Rule(tuple(before), tuple(after), tuple(made)))
+            made = [getattr(ops, name)(*map(self._argument, arguments)) for name, *arguments in operations]
+            rules.append(Rule(tuple(before), tuple(after), tuple(made)))
         return rules
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, list):
             return tuple(map(self._argument, argument))
-        if not isinstance(argument, str):
-            return argument
-        value = self._value(argument, {})
-        if type(value) is not int or value < 1:
-            raise Unknown
-        return value
+        return self._size(argument, {}) if isinstance(argument, str) else argument

@@ -18,13 +18,9 @@ class Fields:
         self._values: dict[tuple[str, ...], Any] = {}
 
     def section(self, path: tuple[str, ...]) -> dict[str, Any]:
-        """Configs that later gained a section, such as Qwen2-VL's, state its fields one level up."""
         fields = self._stated
         for key in path:
-            if isinstance(fields.get(key), dict):
-                fields = fields[key]
-            elif key != "text_config":
-                return {}
+            fields = fields[key] if isinstance(fields.get(key), dict) else {}
         return fields
 
     def value(self, path: tuple[str, ...]) -> Any:
@@ -43,9 +39,10 @@ class Fields:
             return len(stated["id2label"])
         aliases = known.get("aliases", {})
         name = aliases.get(name, name)
-        # transformers sets the aliases last, so they win.
         spellings = [*(alias for alias, meant in aliases.items() if meant == name), name]
         given = [stated[spelling] for spelling in spellings if spelling in stated]
+        if any(value != given[0] for value in given):  # Which of them wins differs from class to class.
+            raise Unknown
         if given and given[0] is not None:
             return given[0]
         if name in known.get("derived", {}):

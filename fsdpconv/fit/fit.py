@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -29,10 +29,11 @@ class Circumstances:
     """Whether what is missing will be taken from the base model."""
     is_class_chosen: bool = False
     """Whether the config's class was set for these tensors, and is not just that of the model they started from."""
-    is_quantized: bool = False
+    quantized: Collection[str] = ()
+    """The modules that hold codes and scales in place of a plain weight."""
     left_out: Tensors = field(default_factory=dict)
-    place: str = ""
-    """Where the checkpoint is, which may say what kind of model it holds."""
+    renamed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The earlier names of the tensors that --rename may have changed."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Fit:
     rivals: tuple[str, ...] = ()
     """Other classes that the tensors fit just as well."""
     part_of: str | None = None
-    """The config's own class, if the tensors may as well be that one's with whole layers missing."""
+    """The config's own class, if the tensors may as well be that one's with some missing."""
     is_of_a_part: bool = False
     """Whether `config` is one that was nested in the given one."""
 

@@ -93,9 +93,6 @@ class _Evaluator(ast.NodeVisitor):
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         return self.visit(node.value)[self.visit(node.slice)]
 
-    def visit_Tuple(self, node: ast.Tuple) -> Any:
-        return tuple(self.visit(item) for item in node.elts)
-
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         operands = self.visit(node.left), self.visit(node.right)
         if not all(isinstance(operand, int | float) for operand in operands):

@@ -1,91 +1,105 @@
-"""Asks the authorities in turn, cheapest first, how some tensors fit the model of a config."""
+"""Asks the authorities in turn, cheapest first, how some tensors fit the model of a config.
 
-from collections.abc import Iterator
+The built-in table may accept an exact fit. Anything else is for transformers to say.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
-from fsdpconv.fit.authorities import Authority, BaseHeaders, BuiltInTable
+from fsdpconv.errors import AmbiguousError
+from fsdpconv.fit.architecture import Architecture
+from fsdpconv.fit.authorities import Authority, BaseHeaders, BuiltInTable, InstalledDiffusers, InstalledTransformers
 from fsdpconv.fit.fit import Fit
 from fsdpconv.fit.search import Search
 from fsdpconv.model.config import Config, Library
-from fsdpconv.model.quantization import quantized_modules
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.names.templates import folded
+
+_TABLE = BuiltInTable()
 
 
 @dataclass(frozen=True)
 class Knowledge:
     config: Config
-    installed: Authority
-    """The library that the config is for."""
-    base: Tensors
-    """The weights of --model, if it has any."""
-    base_label: str
-    base_fields: dict[str, Any]
-    """The config that those weights are for."""
+    transformers: InstalledTransformers
+    headers: BaseHeaders | None
+    """Those of --model, if it has weights that are not quantized."""
 
     def authorities(self) -> list[Authority]:
         """Cheapest first, except that transformers knows more of its classes than any headers show."""
+        headers: list[Authority] = [self.headers] if self.headers else []
         if self.config.library is Library.TRANSFORMERS:
-            return [*self._table(), self.installed, *self._headers()]
-        return [*self._headers(), self.installed]
-
-    def _table(self) -> Iterator[Authority]:
-        """Code beside the config may be an older twin of a class of the library, but only under that one's name."""
-        table, config = BuiltInTable(), self.config
-        if not config.has_own_code or config.class_name in table.classes(config):
-            yield table
-
-    def _headers(self) -> Iterator[Authority]:
-        if self.base and not quantized_modules(self.base):
-            yield BaseHeaders(self.base, self.base_label, self.base_fields)
+            cached: list[Authority] = [] if self.transformers.runs_own_code(self.config) else [_TABLE]
+            return [*cached, self.transformers, *headers]
+        return [*headers, InstalledDiffusers()] if self.config.library is Library.DIFFUSERS else headers
 
     def find_fit(self, search: Search) -> Fit | None:
         """None if nobody knows the model."""
-        if self.config.library is Library.TRANSFORMERS:
-            whole = self._by_transformers(search)
-            is_misfit = (
-                whole is not None and whole.comparison.is_another_model and not search.circumstances.is_quantized
-            )
-            return (self._of_a_part(search) if is_misfit else None) or whole
-        fit = None
-        for authority in self.authorities():
-            if fit is None or not search.is_good(fit):
-                fit = search.best(authority) or fit
-        return fit
+        if self.config.library is not Library.TRANSFORMERS:
+            fit = self._by_headers(search)
+            if self.config.library is Library.DIFFUSERS and not (fit and search.is_exact(fit)):
+                return search.best(InstalledDiffusers()) or fit
+            return fit
+        fit = self._by_transformers(search, search.best)
+        if fit and not search.is_exact(fit) and _may_be_another_class(fit, self.transformers):
+            fit = None
+        if fit is None:
+            return None if self.rejection() else self._by_headers(search)
+        return (self._of_a_part(search) if fit.comparison.is_another_model else None) or fit
+
+    def refit(self, search: Search, earlier: Fit) -> Fit | None:
+        """For tensors that have changed since the `earlier` fit, and for its class."""
+        name = earlier.architecture.name
+        if earlier.authority is _TABLE:
+            return self._by_transformers(search, lambda authority: search.as_named(authority, name))
+        return search.as_named(earlier.authority, name)
+
+    def describe(self, fit: Fit, config: Config) -> Architecture | None:
+        """The fit's class under another config."""
+        name = fit.architecture.name
+        described = fit.authority.describe(name, config)
+        return self.transformers.describe(name, config) if described is None and fit.authority is _TABLE else described
+
+    def rejection(self) -> str | None:
+        return self.transformers.rejection(self.config)
+
+    def _by_transformers(self, search: Search, ask: Callable[[Authority], Fit | None]) -> Fit | None:
+        if not self.transformers.runs_own_code(search.config):
+            with suppress(AmbiguousError):
+                if (fit := ask(_TABLE)) and search.is_exact(fit) and _table_knows_the_rivals(fit, search.config):
+                    return fit
+        return ask(self.transformers)
+
+    def _by_headers(self, search: Search) -> Fit | None:
+        if self.headers is None or (fit := search.best(self.headers)) is None:
+            return None
+        return fit if search.is_exact(fit) or self.headers.is_of(self.config) else None
 
     def _of_a_part(self, search: Search) -> Fit | None:
         """One tower may have been trained alone, as AutoModelForCausalLM takes the text side of a multimodal model."""
-        parts = (replace(search, config=config).best(BuiltInTable()) for config in self.config.parts())
-        fits = [fit for fit in parts if fit and not fit.comparison.faults]
+        parts = [replace(search, config=config, base_config=None) for config in self.config.parts()]
+        fits = [fit for part in parts if (fit := self._by_transformers(part, part.best)) and not fit.comparison.faults]
         return replace(fits[0], is_of_a_part=True) if len(fits) == 1 else None
 
-    def _by_transformers(self, search: Search) -> Fit | None:
-        fit = next(map(search.best, self._table()), None)
-        if fit and (search.is_good(fit) or _is_a_fragment(fit, search)):
-            return fit
-        observed = search.best(self.installed)
-        # transformers 4 does not know the names that 5 trains under, so it overrules the table only if it is content.
-        if observed and (fit is None or _is_current(observed) or search.is_good(observed)):
-            fit = observed
-        if fit and (search.is_good(fit) or _is_of_the_named_class(fit, search, observed)):
-            return fit
-        # The config names a class of its own, which may differ from any of the library's.
-        return next(map(search.best, self._headers()), None)
+
+def _table_knows_the_rivals(fit: Fit, config: Config) -> bool:
+    """To give up the config's own class, it must be certain that no other fits as well."""
+    is_own = fit.architecture.name == config.class_name
+    return is_own or all(_TABLE.describe(name, config) for name in _TABLE.classes(config))
 
 
-def _is_a_fragment(fit: Fit, search: Search) -> bool:
-    """Every tensor has its place, and most are absent. No flaw of the table would explain that."""
-    found = fit.comparison
-    is_sparse = len(found.missing) > 2 * len(fit.spelling.in_memory.tensors)
-    return is_sparse and not (found.conflicts or found.leftover or search.config.has_own_code)
+def _may_be_another_class(fit: Fit, transformers: InstalledTransformers) -> bool:
+    """Whether a misfit may only show that the config names a class of its own, which differs from the library's.
 
-
-def _is_current(fit: Fit) -> bool:
-    return not fit.architecture.source.startswith("transformers 4")
-
-
-def _is_of_the_named_class(fit: Fit, search: Search, observed: Fit | None) -> bool:
-    config = search.config
-    if config.has_own_code:
-        return fit is observed
-    return not config.class_name or config.class_name in fit.authority.classes(config)
+    It takes names that the library's class does not have. Beside the model, those excuse a head but no layer.
+    """
+    config, found = fit.config, fit.comparison
+    if transformers.runs_own_code(config):
+        return False
+    if not config.has_own_code and config.class_name in ("", *transformers.classes(config)):
+        return False
+    known = fit.spelling.vocabulary.known
+    removed = f"{fit.spelling.prefix.removed}."
+    if found.is_misnamed or any(folded(name.removeprefix(removed)) not in known for name in found.unexpected):
+        return True
+    return bool(found.outside) and not any("#" in folded(name) for name in found.missing)

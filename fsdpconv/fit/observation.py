@@ -11,8 +11,11 @@ from typing import Any
 from fsdpconv.fit.architecture import Architecture, Parameter
 from fsdpconv.fit.conversions import observe_conversions
 from fsdpconv.fit.folding import fold_rules
+from fsdpconv.model import roles
 
 _TIE = "tie_word_embeddings"
+# Speech models mask their input with this while they train, and most are published without it.
+_ONLY_FOR_TRAINING = "masked_spec_embed"
 
 
 def observe(model: Any, source: str) -> Architecture:
@@ -55,7 +58,7 @@ def parameters_of(model: Any, state: dict[str, Any]) -> dict[str, Parameter]:
     optional, never_halved, never_rounded = (
         re.compile("|".join(pattern.replace("*", ".*") if is_glob else pattern for pattern in patterns) or "(?!)")
         for patterns, is_glob in (
-            (_ignored(model, "_keys_to_ignore_on_load_missing"), False),
+            ([*_ignored(model, "_keys_to_ignore_on_load_missing"), _ONLY_FOR_TRAINING], False),
             (_ignored(model, "_keep_in_fp32_modules"), True),
             (_ignored(model, "_keep_in_fp32_modules_strict"), True),
         )
@@ -67,7 +70,8 @@ def parameters_of(model: Any, state: dict[str, Any]) -> dict[str, Parameter]:
             tuple(tensor.shape),
             is_buffer=id(tensor) not in trained,
             is_saved=name not in unsaved,
-            needed_with=name if optional.search(name) or name in unsaved else None,
+            # Some classes also excuse their head, which is right only while it is tied.
+            is_optional=name in unsaved or (optional.search(name) is not None and not roles.is_head(name)),
             fp32_instead_of=dtypes or (("float16",) if never_halved.search(name) else ()),
         )
     return parameters

@@ -31,7 +31,7 @@ def _surpluses(architecture: Architecture, comparison: Comparison) -> dict[str, 
     """For each tensor that is of another size along just one axis, by how much."""
     found = {}
     for name, shape in comparison.conflicts.items():
-        wanted = architecture.parameters[name].outline().shape if name in architecture.parameters else ()
+        wanted = architecture.parameters[name].shape if name in architecture.parameters else ()
         differences = [size - want for size, want in zip(shape, wanted, strict=False) if size != want]
         if len(shape) == len(wanted) and len(differences) == 1:
             found[name] = differences[0]
@@ -44,9 +44,14 @@ def _with_vocabulary(config: Config, architecture: Architecture, comparison: Com
     tables = [name for name in surpluses if embedding in (name, architecture.ties.get(name))] or list(surpluses)
     stated = config.number("vocab_size")
     if stated is None and embedding in architecture.parameters:
-        stated = architecture.parameters[str(embedding)].outline().shape[0]
+        stated = architecture.parameters[str(embedding)].shape[0]
     size = stated + surpluses[tables[0]] if stated and tables else 0
-    return config.with_vocabulary(size) if size > 0 else None
+    if size < 1:
+        return None
+    # transformers would not build that. Whoever accepts the fit reports the field that is gone.
+    padding = config.number("pad_token_id")
+    config = config.with_field((*config.text_path, "pad_token_id"), None) if padding and padding >= size else config
+    return config.with_vocabulary(size)
 
 
 def _with_field_grown(

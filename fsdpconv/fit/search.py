@@ -1,7 +1,8 @@
 """Finds the class, the prefix, the vocabulary and the labels under which some tensors fit best."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.fit.authorities import Authority
@@ -10,6 +11,7 @@ from fsdpconv.fit.fit import Circumstances, Fit
 from fsdpconv.fit.resizing import resizings
 from fsdpconv.fit.spelling import Spelling, Vocabulary, spell, spell_published
 from fsdpconv.fit.twins import refuse_twins
+from fsdpconv.model import roles
 from fsdpconv.model.config import Config
 from fsdpconv.names.templates import folded
 from fsdpconv.tensors.lazy import Tensors
@@ -25,6 +27,7 @@ _USUAL_ORDER = (
     "ForTokenClassification",
     "Model",
 )
+_MASKED, _CAUSAL = ("ForMaskedLM",), ("ForCausalLM", "LMHeadModel")
 
 
 def usual_place(name: str) -> int:
@@ -38,6 +41,8 @@ class Search:
     circumstances: Circumstances
     base: Tensors
     """The weights of --model, if it has any."""
+    base_config: Config | None = None
+    """The config that those are for."""
 
     def best(self, authority: Authority) -> Fit | None:
         """Among the classes that the authority knows."""
@@ -53,32 +58,40 @@ class Search:
         fits = sorted((fit for fit in fits if self._may_replace(fit, own_fit)), key=self.rank)
         if not fits:
             return None
-        best = fits[0]
-        refuse_twins(best)
-        equals = [fit.architecture.name for fit in fits[1:] if self.rank(fit)[:-1] == self.rank(best)[:-1]]
-        rivals = tuple(name for name in dict.fromkeys(equals) if name != best.architecture.name)
-        is_part = best.architecture.name != own and own_fit and _holds_all(own_fit) and _lacks_layers(own_fit)
-        return replace(best, rivals=rivals, part_of=own if is_part else None)
+        refuse_twins(fits[0])
+        best, *equals = self._not_ruled_out([fit for fit in fits if self.rank(fit)[:-1] == self.rank(fits[0])[:-1]])
+        names = dict.fromkeys(fit.architecture.name for fit in equals)
+        rivals = tuple(name for name in names if name != best.architecture.name)
+        # Without its pooler, a sequence classifier has the tensors of a token classifier.
+        is_part = own_fit and _holds_all(own_fit) and (_lacks_layers(own_fit) or "Classification" in own)
+        return replace(best, rivals=rivals, part_of=own if is_part and best.architecture.name != own else None)
+
+    def _not_ruled_out(self, equals: list[Fit]) -> list[Fit]:
+        """Of classes with the same tensors, those that the config leaves."""
+        names = [fit.architecture.name for fit in equals]
+        ruled_out: tuple[str, ...] = ("Backbone",) if any(name.endswith("Model") for name in names) else ()
+        if any(name.endswith(_MASKED) for name in names) and any(name.endswith(_CAUSAL) for name in names):
+            ruled_out += _MASKED if self.config.fields.get("is_decoder") else _CAUSAL
+        return [fit for fit in equals if not fit.architecture.name.endswith(ruled_out)]
 
     def as_named(self, authority: Authority, name: str) -> Fit | None:
         """For one class, with no wrapper to remove."""
         return next(self._fits(authority, name), None)
 
-    def is_good(self, fit: Fit) -> bool:
-        """Whether nobody else need be asked."""
+    def is_exact(self, fit: Fit) -> bool:
+        """Whether the model has all of its tensors and no others, or will once the gaps are filled."""
         found = fit.comparison
-        if self.circumstances.expects_gaps:
-            return not (found.conflicts or found.leftover)
-        return self.circumstances.is_quantized or not found.faults
+        is_sole = not (fit.rivals or (fit.part_of and not is_encoder_alone(fit)))
+        return is_sole and self._faults(fit) == len(found.outside) and not found.is_misnamed
 
     def rank(self, fit: Fit) -> tuple[object, ...]:
         """Lower is better."""
         found, prefix, name = fit.comparison, fit.spelling.prefix, fit.architecture.name
         is_other_class = name != self.config.class_name
         return (
-            found.is_another_model and not self.circumstances.is_quantized,
+            found.is_another_model,
             # Another class must account for everything. Otherwise the faults are told as those of the config's own.
-            is_other_class and (found.is_another_model or self._is_hindered_by_packing(fit)),
+            is_other_class and found.is_another_model,
             # To lack one tensor fewer is no reason to rename all the others.
             bool(prefix.removed and found.missing and not self.config.class_name),
             self._faults(fit),
@@ -86,23 +99,16 @@ class Search:
             is_other_class,
             len(found.tolerated),
             len(prefix.removed),
-            self._unusualness(name),
+            usual_place(name),
         )
-
-    def _is_hindered_by_packing(self, fit: Fit) -> bool:
-        return self.circumstances.is_quantized and bool(fit.comparison.missing)
-
-    def _unusualness(self, name: str) -> int:
-        if "critic" in self.circumstances.place.lower() and name.endswith("ForTokenClassification"):
-            return -1  # A critic gives a value for each token.
-        if self.config.fields.get("is_decoder") and name.endswith(("ForCausalLM", "LMHeadModel")):
-            return -1
-        return usual_place(name)
 
     def _settles_it(self, fit: Fit) -> bool:
         prefix = fit.spelling.prefix
         is_as_meant = not prefix.removed and (not prefix.added or self.circumstances.keeps_bare_names)
-        return is_as_meant and self.is_good(fit) and not (self.circumstances.is_quantized and fit.comparison.missing)
+        found = fit.comparison
+        return is_as_meant and not (
+            (found.conflicts or found.leftover) if self.circumstances.expects_gaps else found.faults
+        )
 
     def _may_replace(self, fit: Fit, own: Fit | None) -> bool:
         """It takes evidence to give up the config's own class: missing tensors may only have been frozen."""
@@ -119,30 +125,49 @@ class Search:
     def _faults(self, fit: Fit) -> int:
         found = fit.comparison
         fillable = fit.base.in_memory.tensors.keys() if fit.base and self.circumstances.fills_gaps else set()
-        return found.faults - sum(name in fillable for name in (*found.missing, *found.missing_buffers))
+        return found.faults - sum(name in fillable for name in (*found.missing, *found.missing_pooler))
 
     def _fits(self, authority: Authority, name: str) -> Iterator[Fit]:
         architecture = authority.describe(name, self.config)
         if architecture is None:
             return
-        vocabulary = Vocabulary(architecture)
+        vocabulary = Vocabulary(architecture.untied_as_in(self.config))
         yield self._resized(self._fit(authority, self.config, vocabulary, ""))
         for wrapper in vocabulary.likely_wrappers(self.tensors):
-            if wrapper:
+            if wrapper and not self._is_from_a_rename(wrapper):
                 try:
                     yield self._resized(self._fit(authority, self.config, vocabulary, wrapper))
                 except AmbiguousError:  # Without that prefix, two tensors would have one name.
                     continue
 
+    def _is_from_a_rename(self, prefix: str) -> bool:
+        """A wrapper's prefix is removed, but what the user has written is not undone."""
+        inside = (earlier for name, earlier in self.circumstances.renamed.items() if name.startswith(f"{prefix}."))
+        return any(all(f".{prefix}." not in f".{name}" for name in earlier) for earlier in inside)
+
     def _fit(self, authority: Authority, config: Config, vocabulary: Vocabulary, wrapper: str) -> Fit:
         given = self.circumstances
         spelling = spell(self.tensors, vocabulary, wrapper, saved_by_transformers=given.saved_by_transformers)
         base = self._spell_base(vocabulary)
-        # The base model's head is usual only in a class that has it.
-        is_own = vocabulary.architecture.name == self.config.class_name
-        in_base = base.in_memory.tensors.keys() if base and is_own else ()
-        comparison = compare(self.tensors, spelling, self._left_out(spelling), in_base)
+        is_usual = self._usual_extras(authority, vocabulary.architecture.name, base)
+        comparison = compare(self.tensors, spelling, self._left_out(spelling), is_usual, given.quantized)
         return Fit(authority, config, spelling, comparison, base)
+
+    def _usual_extras(self, authority: Authority, name: str, base: Spelling | None) -> Callable[[str], bool]:
+        """Tells the tensors that such a model is published with, though its class passes them over."""
+        depth, further = self.config.number("num_hidden_layers") or 0, self.config.number("num_nextn_predict_layers")
+        prediction_layers = range(depth, depth + (further or 0))
+
+        @cache
+        def unused_in_base() -> set[str]:
+            # Under the base's own config: a layer that only the run's config lacks is no extra.
+            described = authority.describe(name, self.base_config or self.config)
+            is_own = name == self.config.class_name  # The base model's head is usual only in a class that has it.
+            return (
+                base.in_memory.tensors.keys() - described.parameters.keys() if base and described and is_own else set()
+            )
+
+        return lambda key: roles.layer_of(key) in prediction_layers or (base is not None and key in unused_in_base())
 
     def _left_out(self, spelling: Spelling) -> set[str]:
         if not self.circumstances.left_out:
@@ -169,10 +194,16 @@ class Search:
             config = adapt(resized.config, resized.architecture, resized.comparison)
             architecture = config and fit.authority.describe(fit.architecture.name, config)
             if config and architecture:
-                attempt = self._fit(fit.authority, config, Vocabulary(architecture), fit.spelling.prefix.removed)
+                vocabulary = Vocabulary(architecture.untied_as_in(config))
+                attempt = self._fit(fit.authority, config, vocabulary, fit.spelling.prefix.removed)
                 if len(attempt.comparison.conflicts) < len(resized.comparison.conflicts):
                     resized = attempt
         return fit if resized.comparison.conflicts else resized
+
+
+def is_encoder_alone(fit: Fit) -> bool:
+    """An encoder is often trained without its decoder."""
+    return fit.architecture.name.endswith("EncoderModel")
 
 
 def _holds_all(fit: Fit) -> bool:

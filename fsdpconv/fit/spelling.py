@@ -130,7 +130,7 @@ def _shape_rules_out(form: Form, forms: Forms, name: str, tensors: Tensors, voca
     translation = Table([form.rule_to(forms.memory)]).translate({name: tensors[name]})
     parameters = vocabulary.architecture.parameters
     misshapen = [
-        key for key, t in translation.tensors.items() if key in parameters and not parameters[key].admits(t.shape)
+        key for key, t in translation.tensors.items() if key in parameters and parameters[key].shape != t.shape
     ]
     return bool(translation.misfits or misshapen)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.fit.fit import Fit
 from fsdpconv.names.templates import folded
@@ -23,5 +24,6 @@ def several_models(prefixes: Iterable[str]) -> AmbiguousError:
     first, second, *_ = sorted(prefixes, key=lambda prefix: _UNTRAINED.search(prefix) is not None)
     return AmbiguousError(
         f"The checkpoint holds a model under '{first}.' and another under '{second}.'. Choose one, as with "
-        f"--include '{first}.*', or keep both with --names stored."
+        f"--include '{first}.*', or keep both with --names stored.",
+        Code.SEVERAL_MODELS,
     )

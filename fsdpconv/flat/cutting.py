@@ -4,6 +4,7 @@ import struct
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError
 from fsdpconv.flat.layout import Entry
 from fsdpconv.flat.units import Unit
@@ -170,7 +171,8 @@ def _misfit(unit: Unit, units: list[Unit], members: dict[str, list[Entry]], orig
             return DamagedError(
                 f"The checkpoint is incomplete: {counts}. That is {unit.shards} of {world} ranks' slices "
                 f"({unit.shards / world:.1%}); the others are missing. If only these ranks saved, the rest is lost. "
-                f"{SAVE_PROPERLY} If every rank's file is here, the layout is wrong."
+                f"{SAVE_PROPERLY} If every rank's file is here, the layout is wrong.",
+                Code.INCOMPLETE,
             )
     spare = found - expected
     padding = (

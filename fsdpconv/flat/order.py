@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.fit.architecture import Architecture
 from fsdpconv.flat.cutting import has_fragments
@@ -82,7 +83,10 @@ def order_given_layout(layout: FlatLayout, evidence: Evidence, notes: Notes) -> 
     if ordered := _by_evidence(layout.entries, evidence, notes):
         return ordered
     if evidence.modules or evidence.fragments:
-        notes.warn("The layout names modules that the checkpoint does not list, so its order is taken on trust.")
+        notes.report(
+            Code.TRUSTED_LAYOUT,
+            "The layout names modules that the checkpoint does not list, so its order is taken on trust.",
+        )
     else:
         notes.tell("Parameter order: as the layout gives it; the checkpoint records none.")
     return layout.entries

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.flat.layout import Entry
 from fsdpconv.model import families
@@ -16,6 +17,10 @@ _GEMMA2_USUAL = ("post_attention_layernorm", "pre_feedforward_layernorm", "post_
 _GEMMA2_445 = ("pre_feedforward_layernorm", "post_feedforward_layernorm", "post_attention_layernorm")
 _ROBERTA_OLD = ("word_embeddings", "position_embeddings", "token_type_embeddings", "LayerNorm")
 _ROBERTAS = ("roberta", "roberta-prelayernorm", "data2vec-text", "xmod")
+_REMEDY = (
+    "Nothing is lost. Run `fsdpconv inspect SRC --model BASE --save-layout layout.json` with the transformers release "
+    "of the training run, or reorder that file's lines by hand; then pass --layout layout.json."
+)
 
 
 class _Decision(NamedTuple):
@@ -30,10 +35,15 @@ def by_release(entries: list[Entry], stored: Sequence[str], config: Config, libr
     decision = _decide(stored, config, library)
     order = ", ".join(decision.siblings) or f"as transformers {library} has it"
     message = f"Parameter order: {order}, going by {decision.reason}."
-    if decision.certain:
+    # The run's own config has the stamp of the release that saved it. A base model's has that of its makers.
+    if decision.certain or config.beside_checkpoint:
         notes.tell(message)
     else:
-        notes.warn(f"{message} If the model was trained with another release, choose the order with --layout.")
+        notes.report(
+            Code.FLAT_ORDER,
+            f"{message} But that is the base model's config, and the run may have used another release.",
+            _REMEDY,
+        )
     return _with_siblings_as(entries, decision.siblings) if decision.siblings else entries
 
 
@@ -105,7 +115,6 @@ def _with_siblings_as(entries: list[Entry], order: Sequence[str]) -> list[Entry]
 def _unsettled(config: Config, reordering: str) -> AmbiguousError:
     return AmbiguousError(
         f"The order of the parameters is not settled: {reordering}, and neither the checkpoint nor the stamp in "
-        f"config.json ({config.fields.get('transformers_version', 'none')}) shows which was trained. Nothing is lost. "
-        "Run `fsdpconv inspect SRC --model BASE --save-layout layout.json` with the transformers release of the "
-        "training run, or reorder that file's lines by hand; then pass --layout layout.json."
+        f"config.json ({config.fields.get('transformers_version', 'none')}) shows which was trained. {_REMEDY}",
+        Code.NO_LAYOUT,
     )

@@ -1,5 +1,6 @@
 """Which files of a folder are the model, once the folder is shown to be whole."""
 
+from fsdpconv.codes import Code
 from fsdpconv.companions.collection import collect
 from fsdpconv.containers.safetensors_file import open_safetensors
 from fsdpconv.errors import DamagedError
@@ -38,7 +39,7 @@ def model_files(folder: Place, notes: Notes) -> list[str]:
     if embedder:
         weights += _weights_of_modules(embedder)
     if not (config or embedder or {ADAPTER, DIFFUSERS_FILE} & set(weights)):
-        notes.warn(f"{folder} has no config.json, so from_pretrained will not open the repository.")
+        notes.report(Code.NO_CONFIG, f"{folder} has no config.json, so from_pretrained will not open the repository.")
     papers = [
         name for name in listed.names if name == CARD or name.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))
     ]
@@ -58,7 +59,8 @@ def _weights(folder: Place, names: list[str]) -> list[str]:
     if len(rivals) > 1:
         raise DamagedError(
             f"{folder} holds several sets of weights ({some(c.place.name for c in rivals)}), and loaders differ "
-            "in which they take. Remove the stale one."
+            "in which they take. Remove the stale one.",
+            Code.SEVERAL_MODELS,
         )
     if ADAPTER in names and ADAPTER_CONFIG not in names:
         raise DamagedError(f"{folder} has {ADAPTER} but no {ADAPTER_CONFIG}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from fsdpconv.codes import Code
 from fsdpconv.companions.collection import is_companion
 from fsdpconv.companions.tokenizer import is_tokenizer_file
 from fsdpconv.model.side_files import CONFIG
@@ -33,11 +34,16 @@ def stale_files(existing: Collection[str], new: Collection[str], notes: Notes) -
     stale = list(filter(is_replaced, old))
     kept = [name for name in old if name not in stale]
     if model := [name for name in kept if is_weight_file(name)]:
-        notes.warn(
-            f"The repository also holds a whole model ({some(model, 2)}), which stays. from_pretrained will put the "
-            "adapter on top of it, so push to another repository or --revision unless it is the adapter's base."
+        notes.report(
+            Code.OLDER_MODEL,
+            f"The repository holds a whole model ({some(model, 2)}), and from_pretrained would put the adapter on top "
+            "of that one.",
+            "Unless it is the adapter's base, push to another repository or --revision.",
         )
     others = [name for name in kept if name.startswith("pytorch_model") or _is_tokenizers(name) or is_companion(name)]
     if others:
-        notes.warn(f"The repository also holds {some(others, 12)}, which stay: they may be of an older model.")
+        notes.report(
+            Code.OLDER_FILES,
+            f"The repository also holds {some(others, 12)}, which stay: they may be of an older model.",
+        )
     return stale

@@ -70,6 +70,7 @@ class Commit:
             self._ask(self._api.create_branch, branch=target.revision, exist_ok=True)
         existing = self._ask(self._api.list_repo_files, revision=target.revision)
         self.removed = stale_files(existing, names, notes)
+        notes.enforce()
         if CARD not in names and CARD not in existing:
             self.add({CARD: model_card(names, self._id)})
             notes.tell("Added a minimal model card.")

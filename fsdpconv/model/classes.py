@@ -24,6 +24,20 @@ def classes_of(model_type: str) -> list[str]:
     return own or [name for name in dict.fromkeys(_auto_classes(model_type)) if types.get(name)]
 
 
+def class_spelled_like(name: str) -> str | None:
+    """A model that was first published with code of its own may be spelled otherwise, as PhiMoE is Phimoe."""
+    return next((each for each in names_spelled_like(name) if _type_of(each) is not None), None)
+
+
+def names_spelled_like(name: str) -> list[str]:
+    """Those that transformers exports."""
+    import transformers
+
+    plain = name.replace("_", "").lower()
+    exported: list[str] = transformers.__all__  # dir() would take seconds.
+    return [name] if name in exported else [each for each in exported if each.replace("_", "").lower() == plain]
+
+
 def config_class_for(kind: Any, model_type: object) -> Any:
     import transformers
 

@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from textwrap import shorten
-from typing import Any
+from typing import Any, NamedTuple
 
 from fsdpconv import jsonfile
 from fsdpconv.errors import UsageError
@@ -32,6 +32,17 @@ class Library(Enum):
     OTHER = auto()
 
 
+class Change(NamedTuple):
+    """The values are JSON, or words such as `unset`."""
+
+    path: FieldPath
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        return f"{'.'.join(self.path)}: {shorten(self.old, _LONGEST_SHOWN)} -> {shorten(self.new, _LONGEST_SHOWN)}"
+
+
 @dataclass(frozen=True)
 class Config:
     """Never changed in place: each patch gives a new one, which lists what has changed."""
@@ -43,7 +54,7 @@ class Config:
     beside_checkpoint: bool
     is_embedded: bool = False
     """Whether it was inside the checkpoint, and is no file."""
-    changes: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
 
     @property
     def library(self) -> Library:
@@ -122,8 +133,11 @@ class Config:
             section[name] = value
         if old == new:
             return self
-        change = f"{'.'.join(path)}: {shorten(old, _LONGEST_SHOWN)} -> {shorten(new, _LONGEST_SHOWN)}"
-        return replace(self, fields=fields, changes=(*self.changes, change))
+        return replace(self, fields=fields, changes=(*self.changes, Change(path, old, new)))
+
+    def has_changed(self, *names: str) -> bool:
+        """Whether a field with one of these names has been patched, in any section."""
+        return any(change.path[-1] in names for change in self.changes)
 
     def with_setting(self, setting: str) -> Config:
         """One --set-config."""
@@ -141,7 +155,7 @@ class Config:
         for key, section in self.fields.items():
             if isinstance(section, dict) and isinstance(section.get("model_type"), str):
                 inherited = {name: self.fields[name] for name in _INHERITED if self.fields.get(name) is not None}
-                changes = (*self.changes, f"{key}: nested -> the whole config")
+                changes = (*self.changes, Change((key,), "nested", "the whole config"))
                 parts.append(replace(self, fields=inherited | section, changes=changes))
         return parts
 

@@ -2,15 +2,20 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from textwrap import shorten
 from typing import Any
 
-from fsdpconv.errors import Error, UnsupportedError, missing_extra
+from fsdpconv import limits
+from fsdpconv.errors import Error, UnsupportedError
 from fsdpconv.model.classes import config_class_for
 from fsdpconv.model.config import Config
 from fsdpconv.model.side_files import Folder
+
+_COUNT_OF_MODULES = re.compile(r"\w*(layers?|experts|blocks)|depth")
 
 
 @contextmanager
@@ -62,13 +67,10 @@ def build_model(
     name: str, config: Config, folder: Folder | None, *, trust_remote_code: bool, to_run: bool = False
 ) -> Any:
     """`folder` is where the config's own code would be. A model that is `to_run` gets real buffers."""
-    try:
-        import transformers
-    except ImportError as error:
-        purpose = "Building the model from config.json (--layout can replace that)"
-        raise missing_extra("transformers", purpose) from error
     import torch
+    import transformers
 
+    _require_plausible_counts(config.fields, config.origin)
     try:
         with quietly(), _parameters_on_meta() if to_run else torch.device("meta"):
             model = _build(transformers, name, config, folder, trust_remote_code)
@@ -76,13 +78,34 @@ def build_model(
             if to_run:
                 _prepare_to_run(model)
             return model
-    except Error:
+    except (Error, MemoryError):
         raise
     except Exception as error:  # Model code can raise anything.
-        raise UnsupportedError(
-            f"transformers {transformers.__version__} cannot build the model in {config.origin} "
-            f"({type(error).__name__}: {str(error)[:200]}). Describe it with --layout instead."
-        ) from error
+        raise BuildError(error, config) from error
+
+
+class BuildError(UnsupportedError):
+    """transformers has not built the model."""
+
+    def __init__(self, cause: Exception, config: Config) -> None:
+        import transformers
+
+        self.reason = f"{type(cause).__name__}: {shorten(str(cause), 300)}"
+        self.is_the_configs_fault = not isinstance(cause, ImportError | OSError | NotImplementedError)
+        """And not that of a missing package, a download that was refused, or the meta device."""
+        super().__init__(
+            f"transformers {transformers.__version__} cannot build the model in {config.origin} ({self.reason}). "
+            "Describe it with --layout instead."
+        )
+
+
+def _require_plausible_counts(fields: dict[str, Any], origin: str) -> None:
+    """transformers would set about building a billion layers."""
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _require_plausible_counts(value, origin)
+        elif type(value) is int and _COUNT_OF_MODULES.fullmatch(name):
+            limits.enforce(value, limits.STACKED, name, f"config.json in {origin}")
 
 
 def _build(transformers: Any, name: str, config: Config, folder: Folder | None, trust_remote_code: bool) -> Any:
@@ -103,9 +126,8 @@ def _build(transformers: Any, name: str, config: Config, folder: Folder | None, 
     kind = getattr(transformers, name)
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise TypeError(f"{name} is no model class")
-    # Fields that choose kernels, or name other repositories, could fetch code and do not change the parameters.
     with _offline():
-        return kind(config_of(kind, _inert(config.fields)))
+        return kind(config_of(kind, inert(config.fields)))
 
 
 def build_diffusers_model(name: str, config: Config) -> Any:
@@ -119,7 +141,7 @@ def build_diffusers_model(name: str, config: Config) -> Any:
         with warnings.catch_warnings(action="ignore"), _offline():
             kind = getattr(diffusers, name)
             with torch.device("meta"):
-                return kind.from_config(_inert(config.fields)) if issubclass(kind, diffusers.ModelMixin) else None
+                return kind.from_config(inert(config.fields)) if issubclass(kind, diffusers.ModelMixin) else None
     except Exception:  # Model code can raise anything.
         return None
     finally:
@@ -136,9 +158,10 @@ def _untagged(fields: dict[str, Any]) -> Any:
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
-def _inert(fields: dict[str, Any]) -> dict[str, Any]:
+def inert(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without the fields that choose kernels or name other repositories. They could fetch code, and add no tensor."""
     return {
-        key: _inert(value) if isinstance(value, dict) else value
+        key: inert(value) if isinstance(value, dict) else value
         for key, value in fields.items()
         if not any(
             word in key

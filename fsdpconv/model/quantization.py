@@ -2,7 +2,8 @@
 
 import re
 
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.model import roles
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
 # q_proj.weight_scale_inv, q_proj.weight.absmax, q_proj.qweight, experts.down_proj_scales
 _STATE = re.compile(
@@ -27,15 +28,39 @@ def quantized(tensors: Tensors) -> set[str]:
         is_in_quantized_module = bool(modules) and (
             is_quantization_state(name) or (module in modules and leaf != "bias")
         )
-        # bitsandbytes packs 4-bit values into a column of floats, so that FSDP can shard them.
-        is_column = tensor.shape[1:] == (1,) and tensor.numel > 1
-        if is_in_quantized_module or (is_column and name.endswith(("base_layer.weight", "_proj.weight"))):
+        if is_in_quantized_module or (_is_column(tensor) and name.endswith(("base_layer.weight", "_proj.weight"))):
             found.add(name)
     return found
 
 
-def has_packed_weights(tensors: Tensors) -> bool:
-    """Whether any scheme, known to us or not, can be at work. Without one, every matrix is of plain floats."""
-    matrices = (tensor for tensor in tensors.values() if len(tensor.shape) > 1)
-    narrow = sum(not tensor.dtype.castable and tensor.dtype.torch not in ("bool", "int64") for tensor in matrices)
-    return bool(quantized(tensors)) or narrow > 1  # One alone is a mask or a table.
+def module_of(name: str) -> str:
+    match = _STATE.match(name)
+    return match[1] if match else name.rpartition(".")[0]
+
+
+def _is_column(tensor: LazyTensor) -> bool:
+    """bitsandbytes packs 4-bit values into a column of floats, so that FSDP can shard them."""
+    return tensor.shape[1:] == (1,) and tensor.numel > 1
+
+
+def _holds_codes(tensor: LazyTensor) -> bool:
+    return len(tensor.shape) > 1 and not tensor.dtype.castable and tensor.dtype.torch not in ("bool", "int64")
+
+
+def is_packed(tensor: LazyTensor) -> bool:
+    """Whether a quantized weight may have another shape than the plain one. FP8 has one byte for each value."""
+    return _is_column(tensor) or (_holds_codes(tensor) and not tensor.dtype.torch.startswith("float8"))
+
+
+def modules_with_codes(tensors: Tensors, *, is_stated: bool) -> set[str]:
+    """The modules whose weights are quantized. `is_stated` says whether the config has a quantization_config.
+
+    Without one, it takes codes and their scales: a scale beside a plain weight is a stray tensor. With one, either
+    will do, since the scheme may be unknown to us, or keep plain weights until it is served.
+    """
+    scaled = quantized_modules(tensors)
+    coded = {module_of(name) for name, tensor in tensors.items() if _holds_codes(tensor) and not roles.is_buffer(name)}
+    columns = {module_of(name) for name in quantized(tensors) if name.endswith(".weight") and _is_column(tensors[name])}
+    if is_stated:
+        return coded | columns | {module for module in scaled if f"{module}.weight" in tensors}
+    return (coded | columns) & scaled

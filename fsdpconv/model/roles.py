@@ -33,6 +33,11 @@ def is_buffer(name: str) -> bool:
     return _BUFFER.search(name) is not None
 
 
+def is_statistic(name: str) -> bool:
+    """Whether it is a buffer that training fills, unlike a mask or a table of frequencies."""
+    return name.endswith(("running_mean", "running_var"))
+
+
 def is_parameter(name: str) -> bool:
     """Whether the name is surely a parameter's."""
     return re.search(r"(weight|bias|flat_param|_proj)(_\w+)?$", name) is not None and not is_buffer(name)

@@ -1,17 +1,17 @@
 """The settings that a trainer stored with its weights, where they decide what the weights mean."""
 
-import json
-import re
+from contextlib import suppress
 from typing import Any
 
+from fsdpconv import limits
 from fsdpconv.containers.torch_file import open_torch_file
 from fsdpconv.containers.unpickler import Record
+from fsdpconv.errors import DamagedError
 from fsdpconv.model.side_files import CONFIG, Folder
 from fsdpconv.readers.checkpoint import Checkpoint, dotted, nested
 
-# num_query_groups: 8
-_YAML_SCALAR = re.compile(r"^ {0,2}(\w+): +([\w.+-]+) *$", re.MULTILINE)
-_MOST_YAML_BYTES = 1 << 20
+_MOST_YAML_BYTES = 4 << 20
+_YAML_WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, "~": None, "": None}
 
 
 def settings_of(trainer: str, checkpoint: Checkpoint, folders: list[Folder]) -> dict[str, Any]:
@@ -51,7 +51,11 @@ def _is_plain(value: Any) -> bool:
 
 def _megatron_model_config(folders: list[Folder]) -> dict[str, Any]:
     """Those of verl, Megatron Bridge and NeMo, which store no arguments."""
-    return _json(folders, "transformer_config.json") or _yaml(folders, "run_config.yaml", "context/model.yaml")
+    return (
+        _json(folders, "transformer_config.json")
+        or _yaml(folders, "run_config.yaml", "model")
+        or _yaml(folders, "context/model.yaml", "config")
+    )
 
 
 def _json(folders: list[Folder], name: str) -> dict[str, Any]:
@@ -64,17 +68,47 @@ def _parameters(folders: list[Folder]) -> dict[str, Any]:
     return _dict_at(parameters, "model") or parameters
 
 
-def _yaml(folders: list[Folder], *names: str) -> dict[str, Any]:
-    """The plain values near the top of a YAML file, whose others may name classes to build."""
-    place = next((folder.place / name for folder in folders for name in names if folder.has(name)), None)
-    text = place.open().read(0, _MOST_YAML_BYTES).decode(errors="replace") if place else ""
-    found: dict[str, Any] = {}
-    for name, word in _YAML_SCALAR.findall(text):
-        try:
-            found.setdefault(name, json.loads(word))
-        except ValueError:
-            found.setdefault(name, word)
-    return found
+def _yaml(folders: list[Folder], name: str, section: str | None = None) -> dict[str, Any]:
+    """The plain values of one section of a YAML file, or of its top if it has no such section."""
+    place = next((folder.place / name for folder in folders if folder.has(name)), None)
+    if place is None:
+        return {}
+    import yaml
+
+    file = place.open()
+    limits.enforce(file.size, _MOST_YAML_BYTES, "the size of a YAML file", place)
+    try:  # BaseLoader builds nothing that a tag names, and leaves every value as text.
+        document = yaml.load(file.read(0, file.size), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        detail = " ".join(str(error).split())[:200]
+        raise DamagedError(f"{place} is not valid YAML: {detail}. Correct it, or copy it again.") from error
+    top = _with_merged_keys(document)
+    fields = _with_merged_keys(top[section]) if section and isinstance(top.get(section), dict) else top
+    return {name: _typed(value) for name, value in fields.items() if _is_plain(value)}
+
+
+def _with_merged_keys(node: Any) -> dict[str, Any]:
+    """A mapping with the keys that `<<: *anchor` gives it. The nearest value of each counts."""
+    merged: dict[str, Any] = {}
+    pending, seen = [node], set()
+    while pending:
+        node = pending.pop()
+        if id(node) not in seen and isinstance(node, dict):
+            merged = node | merged
+            pending.append(node.get("<<"))
+        elif id(node) not in seen and isinstance(node, list):
+            pending += reversed(node)
+        seen.add(id(node))
+    return merged
+
+
+def _typed(value: str | list[str]) -> Any:
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    for parse in (int, float):
+        with suppress(ValueError):
+            return parse(value)
+    return _YAML_WORDS.get(value.lower(), value)
 
 
 def _olmo_core(folders: list[Folder]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fsdpconv.model.base_model import BaseModel
@@ -60,7 +60,7 @@ class Folder:
         return (self.place / name).open().read_json()
 
 
-def search_path(candidate: Candidate, base: BaseModel | None) -> list[Folder]:
+def search_path(candidate: Candidate, run_folders: Iterable[Place], base: BaseModel | None) -> list[Folder]:
     """The folders that may hold side files, nearest to the weights first."""
     places = []
     for place in candidate.folders:
@@ -71,7 +71,7 @@ def search_path(candidate: Candidate, base: BaseModel | None) -> list[Folder]:
             place = place.parent
             places.append(place)
     folders = []
-    for place in {place.identity(): place for place in places}.values():
+    for place in {place.identity(): place for place in (*places, *run_folders)}.values():
         folders.append(folder := Folder(place, str(place), True))
         folders += [Folder(place / name, str(place / name), True) for name in _SUBFOLDERS if name in folder.subfolders]
     if base:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from fsdpconv.errors import Error
 from fsdpconv.names.rules import Rule, Table, Translation
+from fsdpconv.problems import Problem
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
 
@@ -25,10 +26,12 @@ class Naming:
     caveat: str | None = None
     """What the user should know if they are published as far as the rules go."""
     heads: tuple[str, ...] = ()
-    """The output head's names, if the absence of all of them means that it is tied to the embedding."""
+    """The output head's names, if the trainer stores none of them where it ties the head to the embedding."""
+    is_tied: bool = False
+    """Whether the run's stored settings say that it did."""
     remarks: tuple[str, ...] = ()
-    cautions: tuple[str, ...] = ()
-    """Notes and warnings, for when they have been published."""
+    problems: tuple[Problem, ...] = ()
+    """These two are for when they have been published."""
 
     @cached_property
     def _tables(self) -> list[Table]:

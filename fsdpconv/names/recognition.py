@@ -8,6 +8,7 @@ from typing import Any
 from fsdpconv.errors import AmbiguousError, Error, UnsupportedError
 from fsdpconv.model.config import Config, Library
 from fsdpconv.names.naming import PUBLISHED, Naming, as_spelled_in
+from fsdpconv.names.settings import ties_head
 from fsdpconv.names.trainer import Run, Trainer
 from fsdpconv.names.trainers.litgpt import LITGPT
 from fsdpconv.names.trainers.megatron import MEGATRON
@@ -129,6 +130,7 @@ def _naming(trainer: Trainer, prefix: str, tensors: Tensors, config: Config, evi
         foreign=True,
         is_redundant=is_redundant,
         heads=tuple(prefix + name for name in trainer.head),
+        is_tied=ties_head(run.settings),
         remarks=tuple(run.remarks),
-        cautions=tuple(run.cautions),
+        problems=tuple(run.problems),
     )

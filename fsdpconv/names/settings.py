@@ -6,13 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fsdpconv import jsonfile
+from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.model.config import Config
 from fsdpconv.names.trainer import Attention, Run
+from fsdpconv.problems import Problem
 
-# What transformers takes where an old config has no rope_theta.
+# What transformers takes where an old config has no rope_theta, or no epsilon.
 _DEFAULT_THETA = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "deepseek_v3"), 1e4)
 _DEFAULT_THETA["mixtral"] = 1e6
+_DEFAULT_EPSILON = dict.fromkeys(_DEFAULT_THETA, 1e-6) | {"mixtral": 1e-5}
+_EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon")
 
 
 class Pair(NamedTuple):
@@ -34,11 +38,13 @@ class Pair(NamedTuple):
             return not math.isclose(self.remedy, self.stated, rel_tol=1e-6)
         return type(self.remedy) is type(self.stated) and self.remedy != self.stated
 
-    def describe(self, config: Config) -> str:
+    def problem(self, config: Config) -> Problem:
         setting = shlex.quote(f"{self.field}={jsonfile.inline(self.remedy)}")
-        return (
+        return Problem(
+            Code.SETTINGS,
             f"The run had {self.setting}={self.trained}, but config.json from {config.origin} has "
-            f"{self.field}={jsonfile.inline(self.stated)}. Check --model, or correct it with --set-config {setting}."
+            f"{self.field}={jsonfile.inline(self.stated)}.",
+            f"Check --model, or correct it with --set-config {setting}.",
         )
 
 
@@ -56,20 +62,25 @@ class Words(NamedTuple):
 
 def hold_settings(run: Run, words: Words) -> None:
     settings, config = run.settings, run.config
-    refuse_differences(_shape_of_attention(settings, config, words) if settings else (), config)
     tokens, size = settings.get(words.tokens), config.number("vocab_size")
     is_padded_size = tokens == settings.get("padded_vocab_size") and type(tokens) is int and tokens % 64 == 0
+    sizes = list(_shape_of_attention(settings, config, words)) if settings else []
     if type(tokens) is int and size and tokens > size and not is_padded_size:
-        raise DamagedError(Pair(words.tokens, tokens, "vocab_size", size).describe(config))
-    epsilon = Pair(words.epsilon, settings.get(words.epsilon), "rms_norm_eps", config.fields.get("rms_norm_eps"))
-    if epsilon.differs:
-        run.cautions.append(epsilon.describe(config))
+        sizes.append(Pair(words.tokens, tokens, "vocab_size", size))
+    for pair in sizes:
+        if pair.differs:  # The tensors are cut by these, so there is no result to allow.
+            raise DamagedError(str(pair.problem(config)))
+    report_differences(_rope_and_norms(settings, config, words), run)
 
 
-def refuse_differences(pairs: Iterable[Pair], config: Config) -> None:
-    for pair in pairs:
-        if pair.differs:
-            raise DamagedError(pair.describe(config))
+def report_differences(pairs: Iterable[Pair], run: Run) -> None:
+    run.problems.extend(pair.problem(run.config) for pair in pairs if pair.differs)
+
+
+def ties_head(settings: Mapping[str, Any]) -> bool:
+    """Whether they say that the head shared the embedding's weights."""
+    is_shared = any(settings.get(name) is True for name in ("share_embeddings_and_output_weights", "weight_tying"))
+    return is_shared or settings.get("untie_embeddings_and_output_weights") is False
 
 
 def unsupported(setting: str, value: Any) -> UnsupportedError:
@@ -86,6 +97,12 @@ def _shape_of_attention(settings: Mapping[str, Any], config: Config, words: Word
         attention = Attention.of(config)
         yield Pair(words.groups, settings.get(words.groups), "num_key_value_heads", attention.groups)
         yield Pair(words.head_size, settings.get(words.head_size), "head_dim", attention.size)
+
+
+def _rope_and_norms(settings: Mapping[str, Any], config: Config, words: Words) -> Iterator[Pair]:
+    field = next((name for name in _EPSILONS if name in config.fields), _EPSILONS[0])
+    stated = config.fields.get(field, _DEFAULT_EPSILON.get(config.model_type))
+    yield Pair(words.epsilon, settings.get(words.epsilon), field, stated)
     rope, theta = config.fields.get("rope_parameters"), settings.get(words.theta)
     if isinstance(rope, dict) and "rope_theta" in rope:
         yield Pair(words.theta, theta, "rope_parameters.rope_theta", rope["rope_theta"])

@@ -11,6 +11,7 @@ from fsdpconv.errors import DamagedError
 from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Expect, Op, Permute, Split, Trim
 from fsdpconv.names.rules import Rule, rule
+from fsdpconv.problems import Problem
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
 # Trainers pad a vocabulary to a multiple of one of these, for faster kernels.
@@ -27,8 +28,8 @@ class Run:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The trainer's own, where it stored them."""
     remarks: list[str] = field(default_factory=list)
-    cautions: list[str] = field(default_factory=list)
-    """A table adds to these two what the user should know, or be warned of, once it is applied."""
+    problems: list[Problem] = field(default_factory=list)
+    """A table adds to these two what the user should know, and what is wrong, once it is applied."""
 
     def rows(self, name: str) -> int:
         return self.tensors[name].shape[0] if name in self.tensors and self.tensors[name].shape else 0

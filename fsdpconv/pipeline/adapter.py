@@ -3,11 +3,13 @@
 import re
 from dataclasses import replace
 
-from fsdpconv.errors import AmbiguousError, Error, UnsupportedError
-from fsdpconv.fit.verdict import NOT_CHECKED
+from fsdpconv.codes import Code
+from fsdpconv.errors import AmbiguousError
+from fsdpconv.fit.verdict import Verdict
 from fsdpconv.model import roles
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Lora, Weights
+from fsdpconv.problems import Problem
 from fsdpconv.text import plural, some
 from fsdpconv.transforms.lora import placement
 from fsdpconv.transforms.lora.adapter import adapter_tensors, declared_companions, unlike_base
@@ -47,7 +49,10 @@ def take_out(weights: Weights, lora: Lora, job: Job) -> Weights:
     stored_names = {tensor: name for name, tensor in weights.tensors.items()}
     adapter = {PREFIX + name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
     if outside := [name for name in (*peft.base, *tensors) if not name.startswith(start)]:
-        job.notes.warn(f"Left out {some(dict.fromkeys(outside))}, outside the adapted model '{settings.wrapper}'.")
+        job.notes.report(
+            Code.OUTSIDE_MODEL,
+            f"Left out {some(dict.fromkeys(outside))}, outside the adapted model '{settings.wrapper}'.",
+        )
     origins = {name: (name, stored_names[tensor]) for name, tensor in adapter.items()}
     return replace(weights, tensors=adapter, origins=origins, kind=Kind.ADAPTER)
 
@@ -79,9 +84,11 @@ def _changed_in_training(lora: Lora, saved_anyway: set[str], job: Job) -> list[s
     peft, settings, model, _ = lora
     init = settings.altering_init
     if init and init.lower() not in _REPEATABLE_INITS:
-        job.notes.warn(
+        job.notes.report(
+            Code.ADAPTER_BASE,
             f"init_lora_weights={init} changed the base weights in a way that PEFT cannot repeat, so this adapter is "
-            "right only on those changed weights. --lora merge gives a whole model, if the checkpoint holds them."
+            "right only on those changed weights.",
+            "If the checkpoint holds them, --lora merge gives a whole model.",
         )
     if init or settings.fields.get("kasa_config") or settings.fields.get("layer_replication") or not peft.holds_base:
         return []
@@ -109,9 +116,12 @@ def _worth_saving(changed: list[str], lora: Lora, job: Job) -> list[str]:
     peft = lora.tensors
     adapted = [n for n in changed if n.rpartition(".")[0] in peft.adapted_modules and not n.endswith(".bias")]
     if adapted:
-        job.notes.warn(
+        job.notes.report(
+            Code.ADAPTER_BASE,
             f"The adapter was trained on other weights than those of {job.options.model}, such as {adapted[0]}, so it "
-            "gives other outputs there. Check --model. After PiSSA, pass --lora-config; or use --lora merge."
+            "gives other outputs there.",
+            "Check --model. After PiSSA, pass --lora-config; or use --lora merge.",
+            adapted,
         )
         return []
     if changed:
@@ -133,38 +143,51 @@ def hold_adapter_against_model(weights: Weights, job: Job) -> Weights:
     assert weights.lora is not None
     _, settings, model, _ = weights.lora
     if model is None:
-        return replace(weights, verdict=f"{NOT_CHECKED}: the base model is not known.")
+        return replace(weights, verdict=Verdict(None, "the base model is not known"))
     if option := next((option for option in _RESHAPING_OPTIONS if settings.fields.get(option)), None):
-        return replace(weights, verdict=f"{NOT_CHECKED}: {option} changes the layers.")
+        return replace(weights, verdict=Verdict(None, f"{option} changes the layers"))
     name, checked = model.architecture.name, f"checked by {model.architecture.source}"
     if inner := model.prefix.removed.removeprefix(settings.wrapper).strip("."):
         name = f"a module that holds {name} as '{inner}'"
     if model.has_old_names:
         name += " of transformers 4"
         job.notes.tell("The adapter has transformers 4's names, which PEFT may not match with 5's. A merge suits both.")
-    refusal = _refusal(weights, weights.lora, model)
-    if refusal is None:
-        return replace(weights, verdict=f"PEFT opens this on {name}, with every adapted layer {checked}.")
-    if job.options.names != "stored":
-        raise refusal
-    job.notes.warn(str(refusal))
-    return replace(weights, verdict=f"PEFT does not open this on {name} ({checked}).")
+    problem = _misfit(weights, weights.lora, model)
+    if problem is None and _lacks_factors(weights):
+        job.notes.report(Code.SELECTION, f"The selection leaves out {some(weights.left_out)} of the adapter.")
+        return replace(weights, verdict=Verdict(False, f"PEFT opens only a part of the adapter on {name} ({checked})."))
+    if problem is None:
+        return replace(
+            weights, verdict=Verdict(True, f"PEFT opens this on {name}, with every adapted layer {checked}.")
+        )
+    is_meant = job.options.names == "stored" and problem.code is Code.NAMES
+    job.notes.add([problem._replace(code=Code.STORED_NAMES, remedy="") if is_meant else problem])
+    return replace(weights, verdict=Verdict(False, f"PEFT does not open this on {name} ({checked})."))
 
 
-def _refusal(weights: Weights, lora: Lora, model: AdaptedModel) -> Error | None:
+def _lacks_factors(weights: Weights) -> bool:
+    """Those that were left out once the adapter had been taken out. Before, an exclusion chooses among adapters."""
+    assert weights.lora is not None
+    kept = {match[1] for name in weights.tensors if (match := _MODULE.fullmatch(name))}
+    return len(kept) < len(weights.lora.tensors.adapted_modules) and any(map(_MODULE.fullmatch, weights.left_out))
+
+
+def _misfit(weights: Weights, lora: Lora, model: AdaptedModel) -> Problem | None:
     start = f"{lora.settings.wrapper}." if lora.settings.wrapper else ""
     matches = (_MODULE.fullmatch(name.removeprefix(PREFIX)) for name in weights.tensors)
     modules = dict.fromkeys(start + match[1].replace(".base_layer", "") for match in matches if match)
     if strangers := [module.removeprefix(start) for module in modules if module not in model.modules]:
-        return UnsupportedError(
+        return Problem(
+            Code.NAMES,
             f"The adapter has {plural(len(strangers), 'layer')} that {model.architecture.name} lacks "
-            f"({some(strangers, 3)}), so PEFT would not load it whole. Check --model, or convert in spite of it with "
-            "--names stored."
+            f"({some(strangers, 3)}), so PEFT would not load it whole.",
+            "Check --model, or keep the names with --names stored.",
+            tuple(strangers),
         )
     for target in lora.tensors.targets:
         # A head's size may have been changed for training, but not a layer's.
         shape = model.shapes.get(f"{target.name}.weight") if roles.layer_of(target.name) is not None else None
         is_matrix = shape is not None and len(shape) == 2 and target.name in modules
         if shape and is_matrix and not placement.orientations(target, shape):
-            return placement.misfit(target, shape)
+            return Problem(Code.SHAPE, str(placement.misfit(target, shape)), tensors=(target.name,))
     return None

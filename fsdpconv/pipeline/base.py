@@ -36,7 +36,7 @@ def fill_missing(weights: Weights, job: Job) -> Weights:
     base, fit = required_base(job, "--fill-missing"), weights.fit
     if fit is None or fit.base is None:
         raise UnsupportedError(f"--fill-missing cannot tell which of the tensors of {base.name} this model lacks.")
-    if fit.comparison.missing and fit.comparison.leftover and not is_quantized(weights):
+    if fit.comparison.is_misnamed:
         missing = verdict.published_names(fit, fit.comparison.missing)
         raise AmbiguousError(
             f"The checkpoint lacks {some(missing, 2)}, but it also has {some(fit.comparison.leftover, 2)}, for which "

@@ -6,6 +6,7 @@ both: an exclusion must not catch a tensor that was only then given the excluded
 
 from dataclasses import replace
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.fitting import fit_to_model
@@ -52,7 +53,7 @@ def edit_published(weights: Weights, job: Job) -> Weights:
     unused_renames = [parse_rename(rule)[0].pattern for rule in weights.patterns.rename]
     for option, unused in (("include", unused_includes), ("exclude", unused_excludes), ("rename", unused_renames)):
         for pattern in unused:
-            job.notes.warn(f"--{option} '{pattern}' matches no tensor.")
+            job.notes.report(Code.UNUSED_OPTION, f"--{option} '{pattern}' matches no tensor.")
     return replace(weights, patterns=Patterns())
 
 
@@ -60,8 +61,6 @@ def _includes_by_published_name(weights: Weights, job: Job) -> bool:
     if weights.kind is not Kind.MODEL or job.options.names == "stored":
         return False
     fitted = fit_to_model(recognise_names(weights, job), replace(job, notes=Notes(quiet=True)))
-    if fitted.fit and fitted.fit.spelling.prefix.removed:
-        return False  # The renames may be what is meant to remove that prefix.
     return bool(match_all(weights.patterns.include, as_published(fitted))[0])
 
 

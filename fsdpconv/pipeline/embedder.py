@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError
 from fsdpconv.fit.twins import several_models
 from fsdpconv.model.embedder import MODULES, Embedder, Module, find_embedder
@@ -74,17 +75,17 @@ def _of_later_modules(tensors: Tensors, wrapper: str, first: str) -> list[str]:
 def _object_to_undescribed(weights: Weights, wrapper: str | None, job: Job) -> None:
     """`0.model.` alone may as well be any Sequential, which is no concern here unless the rest is a transformer."""
     starts = (f"{wrapper}0.auto_model.", f"{wrapper}0.model.")
-    if wrapper is None or weights.config is None or not weights.config.model_type or job.options.rename:
+    if wrapper is None or weights.config is None or not weights.config.model_type:
         return
     inner = [name for name in weights.tensors if name.startswith(starts)]
     if not inner or any(".classifier." in name or ".score." in name for name in inner):  # A CrossEncoder pools nothing.
         return
     problem = f"These are the tensors of a sentence-transformers model, but no {MODULES} describes its modules"
-    if later := _of_later_modules(weights.tensors, wrapper, "0"):
-        raise AmbiguousError(
-            f"{problem}, so {some(later, 2)} would be lost. {_ADVICE} Or leave them out with --exclude."
-        )
-    job.notes.warn(f"{problem}, so it will load with mean pooling and no normalisation. {_ADVICE}")
+    later = _of_later_modules(weights.tensors, wrapper, "0")
+    lost = f", and without {some(later, 2)}" if later else ""
+    job.notes.report(
+        Code.MODULES, f"{problem}, so it would load with mean pooling and no normalisation{lost}.", _ADVICE
+    )
 
 
 def _weights_of(module: Module, trained: Tensors, embedder: Embedder, job: Job, *, is_in_checkpoint: bool) -> Tensors:
@@ -92,8 +93,12 @@ def _weights_of(module: Module, trained: Tensors, embedder: Embedder, job: Job, 
     where, saved = f"{module.path} in {embedder.home.label}", embedder.saved_weights(module)
     if not trained:
         if saved and not embedder.home.beside_checkpoint:
-            say = job.notes.warn if is_in_checkpoint else job.notes.tell
-            say(f"The checkpoint has no weights for the {module.kind} module, so it keeps those of {where}.")
+            message = f"The checkpoint has no weights for the {module.kind} module"
+            if is_in_checkpoint and not job.options.fill_missing:
+                remedy = f"If it was frozen and not saved, --fill-missing takes them from {where}."
+                job.notes.report(Code.MODULES, f"{message}.", remedy)
+            else:
+                job.notes.tell(f"{message}, so it keeps those of {where}.")
         if not saved and module.kind == "Dense":
             raise DamagedError(f"Neither the checkpoint nor {where} has the weights of that module.")
         return saved

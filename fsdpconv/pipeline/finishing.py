@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fsdpconv.codes import Code
 from fsdpconv.model import side_files
 from fsdpconv.model.config import Library
 from fsdpconv.pipeline.base import published_base
@@ -20,7 +21,7 @@ def cast(weights: Weights, job: Job) -> Weights:
     for glob in job.options.keep_fp32:
         names = matching(glob, weights.tensors) or _matching_by_origin(glob, weights)
         if not names:
-            job.notes.warn(f"--keep-fp32 '{glob}' matches no tensor.")
+            job.notes.report(Code.UNUSED_OPTION, f"--keep-fp32 '{glob}' matches no tensor.")
         kept |= names
     return replace(weights, tensors=casting.cast(weights.tensors, job.options.dtype, kept, job.notes))
 
@@ -33,7 +34,7 @@ def update_config(weights: Weights, job: Job) -> Weights:
     if config.states_quantization and not is_quantized(weights):
         job.notes.tell("The weights are not quantized, so quantization_config was removed from config.json.")
         config = config.without_quantization()
-    is_set = any(setting.startswith(("dtype=", "torch_dtype=")) for setting in job.options.set_config)
+    is_set = not job.options.fields_set.isdisjoint(("dtype", "torch_dtype"))
     # A quantized model's floats are mostly scales, which say nothing of the dtype that it computes in.
     stored = None if config.states_quantization or is_set else casting.main_dtype(weights.tensors)
     if (dtype := requested or stored) and config.library is Library.TRANSFORMERS:

@@ -3,19 +3,26 @@
 import re
 from dataclasses import replace
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.fit import unknown, verdict
+from fsdpconv.fit.architecture import Architecture, Parameter
+from fsdpconv.fit.authorities import OneArchitecture
 from fsdpconv.fit.fit import Circumstances, Fit
 from fsdpconv.fit.knowledge import Knowledge
 from fsdpconv.fit.search import Search
+from fsdpconv.fit.verdict import Verdict
 from fsdpconv.model.config import Config, Library
-from fsdpconv.model.quantization import has_packed_weights, quantized_modules
+from fsdpconv.model.quantization import modules_with_codes
 from fsdpconv.names.naming import PUBLISHED
-from fsdpconv.pipeline.decisions import tell_decisions, tell_of_token_ids
+from fsdpconv.pipeline.decisions import report_choice_of_class, report_token_ids, tell_decisions
+from fsdpconv.pipeline.flat import model_layout
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.knowledge import knowledge_of
 from fsdpconv.pipeline.naming import as_published
+from fsdpconv.pipeline.selecting import with_unselected_left_out
 from fsdpconv.pipeline.weights import Weights
+from fsdpconv.text import some
 
 _FUSED_EXPERTS = re.compile(r"\.experts\.gate_up_proj$")
 
@@ -30,16 +37,16 @@ def fit_to_model(weights: Weights, job: Job) -> Weights:
     search = _search(weights, job, knowledge)
     try:
         fit = knowledge.find_fit(search)
-    except AmbiguousError:
-        if job.options.names == "stored":
-            return weights
-        raise
+    except AmbiguousError as error:
+        if job.options.names == "hub":
+            raise
+        job.notes.report(Code.STORED_NAMES, f"Kept every tensor under its stored name. {error}")
+        return weights
     if fit is None:
         return weights
     naming = fit.naming()
     prefix = fit.spelling.prefix
-    is_bare_as_meant = prefix.added and not prefix.removed and search.circumstances.keeps_bare_names
-    if is_bare_as_meant or _is_the_users(prefix.removed, weights, job):
+    if prefix.added and not prefix.removed and search.circumstances.keeps_bare_names:
         naming = naming.followed_by([rule.inverse() for rule in prefix.rules])
     naming = weights.naming.then(naming)
     if fit.is_of_a_part:
@@ -50,56 +57,41 @@ def fit_to_model(weights: Weights, job: Job) -> Weights:
     return replace(weights, fit=fit, naming=naming, stored_naming=naming)
 
 
-def _is_the_users(prefix: str, weights: Weights, job: Job) -> bool:
-    """Whether --rename has put it there, as for going back into a wrapper."""
-    if not (prefix and job.options.rename):
-        return False
-    inside = (name for name in weights.tensors if name.startswith(f"{prefix}."))
-    return any(all(len(origin) < len(name) for origin in weights.origins_of(name)) for name in inside)
-
-
 def hold_against_model(weights: Weights, job: Job) -> Weights:
-    """Refuse what would not load with its trained values, and make the config that of the class that it does in."""
-    is_meant = _is_misfit_meant(weights, job)
-    weights = with_final_fit(weights, job)
-    fit, notes = weights.fit, job.notes
+    """Report what would not load with its trained values, and make the config that of the class that it does in."""
+    weights = _with_final_fit(weights, job)
+    fit, notes, is_as_stored = weights.fit, job.notes, job.options.names == "stored"
+    if _is_config_rejected(weights, job):
+        return replace(weights, verdict=Verdict(False, "transformers does not open this with its config."))
+    quantized = _quantized_modules(weights)
+    if quantized and weights.config and weights.config.library is Library.TRANSFORMERS:
+        _require_stated_quantization(quantized, weights.config, job)
     if fit is None:
         return _unchecked(weights, job)
-    if is_quantized(weights) and not _has_misfit_vectors(fit):
-        line = f"{verdict.NOT_CHECKED}: the weights are quantized."
-    else:
-        refusal = verdict.refusal(fit, shapes_inferred=job.checkpoint.shapes_inferred)
-        if refusal and not is_meant:
-            raise refusal
-        warnings = [str(refusal)] if refusal else verdict.warnings(fit)
-        for warning in warnings:
-            notes.warn(warning)
-        line = verdict.summary(fit)
-    if job.options.names == "stored" and (weights.naming.foreign or fit.spelling.prefix.removed):
-        notes.warn(f"Under these names {fit.architecture.name} would load random weights. Leave out --names stored.")
-        line = f"{fit.architecture.name} does not open this under the stored names."
-    elif not fit.comparison.is_another_model or is_quantized(weights):
+    found, name = fit.comparison, fit.architecture.name
+    problems = list(verdict.problems(fit, shapes_inferred=job.checkpoint.shapes_inferred))
+    summary = verdict.summary(fit, is_quantized=bool(quantized))
+    # Other names than the model's are what these two options ask for. Whatever else is wrong, they have not caused.
+    if found.is_misnamed and (is_as_stored or weights.selection.is_part):
+        code = Code.STORED_NAMES if is_as_stored else Code.SELECTION
+        notes.add(problem._replace(code=code, remedy="") for problem in problems if problem.code is Code.NAMES)
+        return replace(weights, verdict=summary)
+    notes.add(problems)
+    if is_as_stored and (weights.naming.foreign or fit.spelling.prefix.removed):
+        notes.report(
+            Code.STORED_NAMES, f"Under these names {name} would load random weights.", "Leave out --names stored."
+        )
+        summary = Verdict(False, f"{name} does not open this under the stored names.")
+    elif not (found.conflicts or found.is_misnamed):
         tell_decisions(fit, weights, job)
-        tell_of_token_ids(fit, weights.config, notes)
-    return replace(weights, config=weights.config and _config_for(fit), verdict=line)
+        report_choice_of_class(fit, job.notes)
+        report_token_ids(fit, weights.config, notes)
+    if not summary.loads:
+        _warn_of_doubts(job)
+    return replace(weights, config=weights.config and _config_for(fit), verdict=summary)
 
 
-def _has_misfit_vectors(fit: Fit) -> bool:
-    """No scheme packs a norm's weight, so those show another model's config even where the matrices are quantized."""
-    return any(len(shape) == 1 and "norm" in name.lower() for name, shape in fit.comparison.conflicts.items())
-
-
-def _is_misfit_meant(weights: Weights, job: Job) -> bool:
-    """Renaming a chosen few tensors, or names that have been published, leads away from the model on purpose."""
-    options, fit = job.options, weights.fit
-    if options.names == "stored":
-        return True
-    if fit is None or fit.comparison.conflicts:
-        return False
-    return bool(options.rename) and (bool(options.include) or not fit.comparison.is_another_model)
-
-
-def with_final_fit(weights: Weights, job: Job) -> Weights:
+def _with_final_fit(weights: Weights, job: Job) -> Weights:
     """Tensors may have been filled in, left out or renamed since the class was found."""
     fit, options = weights.fit, job.options
     if fit is None or not (options.fill_missing or options.selects or options.rename):
@@ -108,42 +100,77 @@ def with_final_fit(weights: Weights, job: Job) -> Weights:
     if knowledge is None:
         return weights
     search = _search(weights, job, knowledge)
-    search = replace(search, circumstances=replace(search.circumstances, saved_by_transformers=True))
-    final = search.as_named(fit.authority, fit.architecture.name)
-    if final is None:
-        return weights
-    spelling = replace(final.spelling, prefix=fit.spelling.prefix)
-    return replace(weights, fit=replace(final, spelling=spelling, rivals=fit.rivals, part_of=fit.part_of))
+    circumstances = replace(search.circumstances, saved_by_transformers=True, fills_gaps=False)
+    if final := knowledge.refit(replace(search, circumstances=circumstances), fit):
+        spelling = replace(final.spelling, prefix=fit.spelling.prefix)
+        fit = replace(final, spelling=spelling, rivals=fit.rivals, part_of=fit.part_of)
+    return replace(weights, fit=with_unselected_left_out(fit, weights, options))
+
+
+def _is_config_rejected(weights: Weights, job: Job) -> bool:
+    """Tensors that fit exactly have been held against a model that was built."""
+    fit, config = weights.fit, weights.config
+    if config is None or weights.naming.obstacle or (fit and not fit.comparison.is_another_model):
+        return False
+    knowledge = knowledge_of(weights, job)
+    reason = knowledge.rejection() if knowledge else None
+    if reason:
+        from importlib.metadata import version
+
+        job.notes.report(
+            Code.CONFIG,
+            f"transformers {version('transformers')} rejects config.json from {config.origin} ({reason}).",
+            "Correct the field with --set-config, or name another config with --model. If a later release wrote it, "
+            "install that one.",
+        )
+    return reason is not None
+
+
+def _quantized_modules(weights: Weights) -> set[str]:
+    is_stated = weights.config is not None and weights.config.states_quantization
+    return modules_with_codes(weights.tensors, is_stated=is_stated)
 
 
 def is_quantized(weights: Weights) -> bool:
-    is_stated = weights.config is not None and weights.config.states_quantization
-    return has_packed_weights(weights.tensors) if is_stated else bool(quantized_modules(weights.tensors))
+    return bool(_quantized_modules(weights))
+
+
+def _require_stated_quantization(modules: set[str], config: Config, job: Job) -> None:
+    if not config.states_quantization:
+        job.notes.report(
+            Code.QUANTIZATION,
+            f"The weights of {some(sorted(modules), 2)} are quantized, but config.json from {config.origin} has no "
+            "quantization_config, so their codes would be taken for weights.",
+            "Give --model the quantized release, or add that field with --set-config.",
+        )
 
 
 def _search(weights: Weights, job: Job, knowledge: Knowledge) -> Search:
-    options, config = job.options, knowledge.config
+    options, config, tensors = job.options, knowledge.config, as_published(weights)
     # A merge has given the base model's tensors the adapter's names, whatever file that was in.
     is_published = job.checkpoint.published and not (weights.lora and not weights.lora.tensors.holds_base)
     circumstances = Circumstances(
         saved_by_transformers=is_published or weights.naming.foreign,
-        keeps_bare_names=bool(options.rename) or (config.beside_checkpoint and not job.candidate.sharded),
+        keeps_bare_names=config.beside_checkpoint and not job.candidate.sharded,
         expects_gaps=options.selects or options.fill_missing,
         fills_gaps=options.fill_missing,
-        is_class_chosen=any(change.startswith("architectures:") for change in config.changes)
-        or any(setting.startswith("architectures=") for setting in options.set_config),
-        is_quantized=is_quantized(weights),
+        is_class_chosen=config.has_changed("architectures") or "architectures" in options.fields_set,
+        quantized=modules_with_codes(tensors, is_stated=config.states_quantization),
         left_out=weights.naming.to_published(weights.left_out).tensors,
-        place=str(job.candidate),
+        renamed=weights.origins if options.rename else {},
     )
-    return Search(as_published(weights), config, circumstances, knowledge.base)
+    return Search(tensors, config, circumstances, job.base_tensors(), job.base_config)
 
 
 def _unchecked(weights: Weights, job: Job) -> Weights:
     config = weights.config
     _warn_of_what_goes_unseen(weights, job)
+    if job.options.layout:
+        _hold_against_layout(weights, job)
     if config is None:
-        return replace(weights, verdict=f"{verdict.NOT_CHECKED}: there is no config.json.")
+        return replace(weights, verdict=Verdict(None, "there is no config.json"))
+    if weights.naming.obstacle:
+        job.notes.report(Code.STORED_NAMES, f"Kept {weights.naming.name}'s names, which transformers does not load.")
     if config.library is Library.DIFFUSERS:
         reason = f"no weights of --model and no installed diffusers show what {config.class_name} has"
     elif config.library is Library.OTHER:
@@ -151,25 +178,45 @@ def _unchecked(weights: Weights, job: Job) -> Weights:
     elif config.has_own_code:
         reason = f"{config.class_name} is defined by code beside its config, which --trust-remote-code would run"
     else:
-        reason = f"neither the built-in table nor an installed transformers knows {config.class_name or 'its class'}"
+        reason = f"the installed transformers does not know {config.class_name or 'its class'}, or cannot build it here"
     if job.options.names == "hub" and config.library is Library.TRANSFORMERS:
         config = unknown.with_vocabulary_of(weights.tensors, config)
-    return replace(weights, config=config, verdict=f"{verdict.NOT_CHECKED}: {reason}.")
+    return replace(weights, config=config, verdict=Verdict(None, reason))
+
+
+def _hold_against_layout(weights: Weights, job: Job) -> None:
+    """A layout has the names that the model had in training, and so the tensors are taken as they were then."""
+    layout, (stored,) = weights.layout or model_layout(weights, job), weights.stored
+    architecture = Architecture(
+        "the model of the layout",
+        f"the layout {layout.origin}",
+        {entry.name: Parameter(entry.shape, entry.buffer) for entry in layout.entries},
+        ties={entry.name: entry.tied_to for entry in layout.entries if entry.tied_to},
+    )
+    config = Config({}, {}, layout.origin, beside_checkpoint=False)
+    fit = Search(stored, config, Circumstances(), {}).as_named(OneArchitecture(architecture), architecture.name)
+    if fit:
+        fit = with_unselected_left_out(fit, weights, job.options)
+        job.notes.add(verdict.problems(fit, shapes_inferred=job.checkpoint.shapes_inferred))
+
+
+def _warn_of_doubts(job: Job) -> None:
+    for doubt in job.checkpoint.doubts:
+        job.notes.report(Code.UNCHECKED, doubt)
 
 
 def _warn_of_what_goes_unseen(weights: Weights, job: Job) -> None:
-    notes = job.notes
     if job.checkpoint.shapes_inferred:
-        notes.warn(
-            "These files store no global shapes, so without a known model (--model) a lost last rank goes unseen."
+        job.notes.report(
+            Code.UNCHECKED,
+            "These files store no global shapes, so without a known model (--model) a lost last rank goes unseen.",
         )
-    for doubt in job.checkpoint.doubts:
-        notes.warn(doubt)
-        notes.retract(doubt)
+    _warn_of_doubts(job)
     if weights.naming is PUBLISHED and any(map(_FUSED_EXPERTS.search, weights.tensors)):
-        notes.warn(
+        job.notes.report(
+            Code.UNCHECKED,
             "The experts are fused, and without a known model (--model) they stay so. If they are published apart, "
-            "only transformers 5 loads the result."
+            "only transformers 5 loads the result.",
         )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.flat import cutting, order
 from fsdpconv.flat.layout import FlatLayout
@@ -12,7 +13,7 @@ from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.copies import mark_as_beside_shards
 from fsdpconv.tensors.lazy import Tensors, spot_check
-from fsdpconv.text import plural, some
+from fsdpconv.text import plural
 
 
 def find_flat_parameters(weights: Weights, job: Job) -> Weights:
@@ -33,8 +34,6 @@ def cut_flat_parameters(weights: Weights, job: Job) -> Weights:
     layout = in_flat_order(model_layout(weights, job), weights, job)
     tensors = cutting.cut(units, layout.entries, _beside_units(weights), layout.origin)
     job.notes.tell(f"Cut {plural(len(units), 'flat parameter')} by the layout from {layout.origin}.")
-    if absent := [entry.name for entry in layout.entries if entry.name not in tensors]:
-        job.notes.warn(f"The layout has buffers that the checkpoint lacks: {some(absent)}.")
     return replace(weights, tensors=tensors, layout=layout).decided_by([tuple(entry) for entry in layout.entries])
 
 
@@ -46,7 +45,8 @@ def model_layout(weights: Weights, job: Job) -> FlatLayout:
         raise AmbiguousError(
             f"{job.candidate} holds FSDP1 flat parameters, which store no names or shapes. Nothing is lost: "
             "name a Hugging Face model's folder or Hub id with --model, or describe any other with --layout "
-            "(model.py:build, a state dict of the same model, or JSON)."
+            "(model.py:build, a state dict of the same model, or JSON).",
+            Code.NO_LAYOUT,
         )
     if weights.config is None:
         raise AmbiguousError("There is no config.json to build the model from. Pass --model or --layout.")

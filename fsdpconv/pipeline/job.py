@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fsdpconv.errors import Error, UnsupportedError, UsageError
+from fsdpconv.codes import Code
+from fsdpconv.errors import Error, UsageError
 from fsdpconv.model import pipelines, side_files
 from fsdpconv.model.base_model import BaseModel, find_base, source_place
 from fsdpconv.model.config import Config
 from fsdpconv.model.trainer_signs import trainer_of
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.options import Options, Sources, source_list
-from fsdpconv.pipeline.runs import Run, chosen_places
+from fsdpconv.pipeline.runs import Run, chosen_step
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.finding.locate import locate
+from fsdpconv.readers.finding.runs import Entry
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.subtrees import select
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import Tensors
-from fsdpconv.text import plural
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,14 @@ class Job:
     checkpoint: Checkpoint
     versions: tuple[str, ...]
     """Of the checkpoint's files only: each machine has its own copy of the Hub cache, with its own timestamps."""
+    run_folders: tuple[Place, ...] = ()
+    """For a step of a run: the folders above it, up to the run's own."""
     reads_weights: bool = True
     """False for a job that must decide what it can from metadata and headers alone."""
     will_copy: bool = False
     """Whether every tensor is sure to be read, so that damage cannot go unseen."""
+    probes_everywhere: bool = False
+    """Whether every layer is searched for damage that would be in all of them."""
 
     @cached_property
     def base(self) -> BaseModel | None:
@@ -53,7 +58,16 @@ class Job:
 
     @cached_property
     def folders(self) -> list[side_files.Folder]:
-        return side_files.search_path(self.candidate, self.base)
+        return side_files.search_path(self.candidate, self.run_folders, self.base)
+
+    @cached_property
+    def base_config(self) -> Config | None:
+        return side_files.find_config([folder for folder in self.folders if not folder.beside_checkpoint])
+
+    @property
+    def is_in_pipeline(self) -> bool:
+        """Whether the base model is one component of a diffusers pipeline."""
+        return self.base is not None and pipelines.is_pipeline(self.base.folder.parent)
 
     @cached_property
     def tokenizer(self) -> side_files.Folder | None:
@@ -73,7 +87,7 @@ class Job:
         try:
             return self.base.tensors if self.base else {}
         except Error as error:
-            self.notes.warn(f"The weights of --model could not be used to check the names: {error}")
+            self.notes.report(Code.UNCHECKED, f"The weights of --model could not be used to check the names: {error}")
             return {}
 
     def home_of(self, config: Config) -> side_files.Folder | None:
@@ -84,32 +98,27 @@ class Job:
         if not self.options.no_crc:
             self.open_files.ledger.begin()
 
-    def refuse_warnings(self) -> None:
-        """For --strict. A job that writes calls this before it does, and again before it commits."""
-        refuse_warnings(self.options, self.notes)
-
-
-def refuse_warnings(options: Options, notes: Notes) -> None:
-    if options.strict and notes.warnings:
-        count = plural(len(notes.warnings), "warning")
-        raise UnsupportedError(f"--strict refuses because of {count}. The first is: {notes.warnings[0]}")
-
 
 def open_job(sources: Sources, options: Options, open_files: OpenFiles, notes: Notes, out: str | None = None) -> Job:
     """Locate the checkpoint, and read its metadata. An earlier result in `out` is not taken for it."""
     paths = source_list(sources)
     if options.step == "all":
         raise UsageError("--step all is for to-safetensors and inspect. Choose one with --step latest or --step N.")
-    if options.step is None:
-        places = [source_place(path, open_files) for path in paths]
-    else:
-        places = chosen_places(Run.at(paths, options.key, out), options.step, open_files, notes)
-    return open_job_at(places, options, open_files, notes, out)
+    if options.step is not None:
+        run = Run.at(paths, options.key, out)
+        if step := chosen_step(run, options.step, open_files, notes):
+            return open_step(run, step, options, open_files, notes, out)
+    return _open_at([source_place(path, open_files) for path in paths], options, open_files, notes, out)
 
 
-def open_job_at(
-    places: list[Place], options: Options, open_files: OpenFiles, notes: Notes, out: str | None = None
+def open_step(
+    run: Run, step: Entry, options: Options, open_files: OpenFiles, notes: Notes, out: str | None = None
 ) -> Job:
+    job = _open_at(run.places(step, open_files), options, open_files, notes, out)
+    return replace(job, run_folders=tuple(run.folders_above(step, open_files)))
+
+
+def _open_at(places: list[Place], options: Options, open_files: OpenFiles, notes: Notes, out: str | None) -> Job:
     candidate = locate(places, notes, options.key, open_files.place(out) if out else None)
     checkpoint = candidate.read(notes)
     versions = tuple(sorted(repr(file.version) for file in open_files.files))

@@ -1,9 +1,9 @@
 """Who can be asked about a job's model."""
 
-from fsdpconv.fit.authorities import InstalledDiffusers, InstalledTransformers
+from fsdpconv.fit.authorities import BaseHeaders, InstalledTransformers
 from fsdpconv.fit.knowledge import Knowledge
-from fsdpconv.model import side_files
-from fsdpconv.model.config import Config, Library
+from fsdpconv.model.config import Config
+from fsdpconv.model.quantization import quantized_modules
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 
@@ -14,12 +14,7 @@ def knowledge_of(weights: Weights, job: Job) -> Knowledge | None:
     if weights.config is None and not base:
         return None
     config = weights.config or Config({}, {}, str(options.model), beside_checkpoint=False)
-    base_config = side_files.find_config([each for each in job.folders if not each.beside_checkpoint])
-    installed = InstalledTransformers(job.home_of(config), trust_remote_code=options.trust_remote_code)
-    return Knowledge(
-        config,
-        InstalledDiffusers() if config.library is Library.DIFFUSERS else installed,
-        base,
-        job.base.name if job.base else "",
-        base_config.fields if base_config else {},
-    )
+    transformers = InstalledTransformers(job.home_of(config), trust_remote_code=options.trust_remote_code)
+    has_headers = job.base and base and not quantized_modules(base)
+    headers = BaseHeaders(base, job.base.name, job.base_config) if job.base and has_headers else None
+    return Knowledge(config, transformers, headers)

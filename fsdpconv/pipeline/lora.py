@@ -3,8 +3,9 @@
 from dataclasses import replace
 from itertools import takewhile
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.fit.verdict import NOT_CHECKED
+from fsdpconv.fit.verdict import Verdict
 from fsdpconv.pipeline import adapter
 from fsdpconv.pipeline.base import required_base
 from fsdpconv.pipeline.job import Job
@@ -26,7 +27,7 @@ def apply_lora(weights: Weights, job: Job) -> Weights:
         _object_to_lora_options(job)
         return weights
     if options.lora == "keep":
-        verdict = f"{NOT_CHECKED}: --lora keep leaves the trainer's names, under which from_pretrained loads nothing."
+        verdict = Verdict(False, "--lora keep leaves the trainer's names, under which from_pretrained loads nothing.")
         return replace(weights, kind=Kind.PEFT_STATE, verdict=verdict)
     lora = _understood(weights, job)
     weights = replace(weights, lora=lora).decided_by(lora.settings.fields)
@@ -51,8 +52,9 @@ def confirm_lora(weights: Weights, job: Job) -> Weights:
     if weights.kind is Kind.MODEL:
         job.notes.tell(f"Merged LoRA into {plural(len(placements), 'weight')}.")
         if not any(map(merge.has_trained, peft.targets)):
-            job.notes.warn(
-                "The LoRA update is zero everywhere, as before training: the merged weights equal the base model's."
+            job.notes.report(
+                Code.ZERO_UPDATE,
+                "The LoRA update is zero everywhere, as before training: the merged weights equal the base model's.",
             )
     return weights
 
@@ -62,7 +64,7 @@ def _object_to_lora_options(job: Job) -> None:
     if options.lora == "adapter":
         raise AmbiguousError(f"{job.candidate} holds no LoRA tensors, so there is no adapter to write.")
     if options.lora == "merge" or options.lora_alpha or options.lora_config:
-        job.notes.warn(f"{job.candidate} holds no LoRA tensors, so nothing is merged.")
+        job.notes.report(Code.UNUSED_OPTION, f"{job.candidate} holds no LoRA tensors, so nothing is merged.")
 
 
 def _understood(weights: Weights, job: Job) -> Lora:
@@ -128,7 +130,7 @@ def _as_class_of_the_task(weights: Weights, lora: Lora, job: Job) -> Weights:
     config, model, task = weights.config, lora.model, lora.settings.fields.get("task_type")
     if not (config and model and task and task == model.task and _is_of_another_class(weights, lora)):
         return weights
-    if any(setting.startswith("architectures") for setting in job.options.set_config):
+    if "architectures" in job.options.fields_set:
         return weights
     job.notes.tell(f"The adapter's task is {task}, so the class is {model.architecture.name}.")
     return replace(weights, config=config.with_field(("architectures",), [model.architecture.name]))

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.model.run_settings import settings_of
 from fsdpconv.names.naming import PUBLISHED
@@ -30,14 +31,11 @@ def recognise_names(weights: Weights, job: Job) -> Weights:
 
 def _tied_if_headless(weights: Weights, job: Job) -> Weights:
     config, heads = weights.config, weights.naming.heads
-    if not heads or config is None or config.ties_head or job.options.fill_missing or job.options.names == "stored":
+    if not heads or not weights.naming.is_tied or config is None or config.ties_head or job.options.names == "stored":
         return weights
     if any(name in weights.tensors or name in weights.left_out for name in heads):
         return weights
-    job.notes.warn(
-        f"There is no {heads[0]}, as when {weights.naming.name} ties it to the embedding, though config.json does not. "
-        "Tied the config. If the head was frozen and not saved, use --fill-missing."
-    )
+    job.notes.tell(f"The run's settings tie {heads[0]} to the embedding, so config.json now does too.")
     return replace(weights, config=config.with_field(("tie_word_embeddings",), True))
 
 
@@ -61,13 +59,13 @@ def publish_names(weights: Weights, job: Job) -> Weights:
     if naming.obstacle:
         raise naming.obstacle
     if naming.caveat:
-        job.notes.warn(naming.caveat)
+        job.notes.report(Code.UNCHECKED, naming.caveat)
     translation = naming.to_published(weights.tensors)
     model_type = weights.config.model_type if weights.config else ""
     if naming.foreign:
         _refuse_untranslated(translation, weights, model_type)
         job.notes.tell(f"Mapped {naming.name}'s names to those of {model_type}.")
-        job.notes.take_over(Notes(list(naming.remarks), list(naming.cautions)))
+        job.notes.take_over(Notes(decisions=list(naming.remarks), problems=list(naming.problems)))
     elif weights.fit and weights.fit.changes_forms:
         job.notes.tell(f"Gave the tensors the names that {model_type} is published under.")
     left_out = naming.to_published(weights.left_out).tensors

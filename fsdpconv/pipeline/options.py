@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict
 from fsdpconv.errors import UsageError
 from fsdpconv.model.config import parse_setting
 from fsdpconv.names.recognition import TRAINER_OPTIONS
+from fsdpconv.problems import Policy, parse_allowed
 from fsdpconv.storage.open_files import PathLike
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.transforms.casting import parse_dtype
@@ -43,6 +44,7 @@ class ReadOptions(TypedDict, total=False):
     tokenizer: PathLike | None
     set_config: str | Sequence[str] | Mapping[str, object] | None
     strict: bool
+    allow: str | Sequence[str] | None
     trainer: str | None
     no_crc: bool
     step: int | str | None
@@ -73,11 +75,21 @@ class Options:
     no_crc: bool
     step: int | str | None
     """A number, `latest` or `all`."""
+    allow: tuple[str, ...]
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.strict, parse_allowed(self.allow))
 
     @property
     def selects(self) -> bool:
         """Whether the user leaves tensors out on purpose."""
         return bool(self.include or self.exclude)
+
+    @property
+    def fields_set(self) -> set[str]:
+        """The top fields of the config that --set-config gives."""
+        return {path[0] for path, _ in map(parse_setting, self.set_config) if len(path) == 1}
 
     def without_lora(self) -> "Options":
         return replace(self, lora="auto", lora_alpha=None, lora_config=None)
@@ -85,7 +97,8 @@ class Options:
     def identity(self) -> tuple[object, ...]:
         """What these options add to a result's identity. Paths may be spelled differently on each machine."""
         without_paths = replace(self, model=None, layout=None, lora_config=None, tokenizer=None)
-        return astuple(replace(without_paths, dtype=None, strict=False, step=None))
+        # --strict and --allow change no byte. Behind a URL, this also names the folder of what 0.2.0 left unfinished.
+        return astuple(replace(without_paths, dtype=None, strict=False, step=None))[:-1]
 
     def as_words(self) -> list[str]:
         """The command-line options that give these."""
@@ -161,7 +174,9 @@ def parse_options(given: ReadOptions) -> Options:
         trainer=_trainer(given.get("trainer")),
         no_crc=given.get("no_crc", False),
         step=_step(given.get("step")),
+        allow=_several(given.get("allow")),
     )
+    parse_allowed(options.allow)
     for setting in options.set_config:
         parse_setting(setting)
     for rule in options.rename:

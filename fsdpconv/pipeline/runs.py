@@ -1,11 +1,14 @@
 """--step and --last: which of a run's checkpoints are whole, and which the user means."""
 
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial, reduce
 from typing import NamedTuple
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, SourceError, UnsupportedError
 from fsdpconv.notes import Notes
 from fsdpconv.readers.finding.hints import is_named_as_state
@@ -60,13 +63,21 @@ class Run:
     def tell_of_others(self, notes: Notes) -> None:
         if self.others:
             orders = {step.step.order for step in self.steps}
-            say = notes.tell if all(other.step.order in orders for other in self.others) else notes.warn
+            are_repeats = all(other.step.order in orders for other in self.others)
+            say = notes.tell if are_repeats else partial(notes.report, Code.SKIPPED_STEP)
             names = some(other.name for other in self.others)
             say(f"Took the steps that are named like {self.steps[-1].name}, and left out {names}. Any can be SRC.")
 
     def places(self, step: Entry, files: OpenFiles) -> list[Place]:
         places = [step.place_in(files.place(source)) for source in self.sources]
         return [place for place in places if place.is_dir() or place.is_file()] or places[:1]
+
+    def folders_above(self, step: Entry, files: OpenFiles) -> list[Place]:
+        """From the step's parent up to the run's folder. A trainer may save its config and tokenizer there, once."""
+        roots = [files.place(source) for source in self.sources]
+        paths = [step.path[:depth] for depth in reversed(range(len(step.path)))]
+        folders = (reduce(operator.truediv, path, root) for path in paths for root in roots)
+        return [folder for folder in folders if folder.is_dir()]
 
     def numbered(self, number: int) -> Entry:
         found = [step for step in self.steps if step.number == number]
@@ -127,7 +138,7 @@ class Run:
             if state is State.WHOLE:
                 chosen.insert(0, step)
             else:
-                say = notes.tell if state is State.UNFINISHED else notes.warn
+                say = notes.tell if state is State.UNFINISHED else partial(notes.report, Code.SKIPPED_STEP)
                 say(f"Passed over {step.name}, which is {state.value}. {reason}")
             if len(chosen) == count:
                 return chosen
@@ -158,15 +169,14 @@ def _late_files(places: list[Place]) -> set[str]:
     return {match[1] or match[0] for match in matches if match}
 
 
-def chosen_places(run: Run, step: int | str, files: OpenFiles, notes: Notes) -> list[Place]:
-    """For `latest` or a number. A source that is one checkpoint is its own latest step."""
+def chosen_step(run: Run, step: int | str, files: OpenFiles, notes: Notes) -> Entry | None:
+    """For `latest` or a number. None for a source that is one checkpoint, and so its own latest step."""
     if not run.steps:
-        places = [files.place(source) for source in run.sources]
-        if step != "latest" and step_number(places[0].name) != step:
+        if step != "latest" and step_number(files.place(run.sources[0]).name) != step:
             run.require_steps()
-        return places
+        return None
     if isinstance(step, int):
-        return run.places(run.numbered(step), files)
+        return run.numbered(step)
     (latest,) = run.latest(1, notes)
     notes.tell(f"Took {latest.name}, the latest whole step.")
-    return run.places(latest, files)
+    return latest

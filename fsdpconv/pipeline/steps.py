@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fsdpconv.containers.unpickler import collector_paused
 from fsdpconv.pipeline import (
     adapter,
+    assets,
     base,
     edits,
     embedder,
@@ -18,6 +19,7 @@ from fsdpconv.pipeline import (
     soundness,
     stored,
     ties,
+    values,
 )
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
@@ -43,6 +45,7 @@ STEPS = (
     Step(stored.require_whole_checkpoint, _ANYTHING),
     Step(stored.find_config, _MODELS),
     Step(flat.cut_flat_parameters, _MODELS),
+    Step(values.watch_stored, _MODELS),
     # The tensors that the user asked for, under the names that they will be written with.
     Step(edits.exclude_stored, _ANYTHING),
     Step(embedder.set_modules_aside, _MODELS),
@@ -61,15 +64,18 @@ STEPS = (
     Step(fitting.hold_against_model, _MODELS),
     Step(adapter.hold_adapter_against_model, (Kind.ADAPTER,)),
     Step(lora.confirm_lora, _TRAINED),
+    Step(soundness.probe_stored, _TRAINED),
     # As they will be written.
     Step(ties.drop_tied_copies, _MODELS),
     Step(embedder.bring_modules_back, _TRAINED),
     Step(finishing.cast, _ANYTHING),
     Step(finishing.update_config, (Kind.MODEL, Kind.PEFT_STATE)),
+    Step(assets.gather_assets, _TRAINED),
+    Step(values.watch_result, _ANYTHING),
 )
 
-KEEPING_TIES = (ties.drop_tied_copies,)
-"""What to skip for a state dict, in which a tied tensor has all its names."""
+FOR_A_STATE_DICT = (ties.drop_tied_copies, assets.gather_assets)
+"""What to skip where the result is no folder, and a tied tensor has all its names."""
 
 
 def advance(weights: Weights, job: Job, *, through: Action | None = None, skip: Collection[Action] = ()) -> Weights:

@@ -3,7 +3,9 @@
 import re
 from dataclasses import replace
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, UnsupportedError
+from fsdpconv.fit.verdict import Verdict
 from fsdpconv.model import side_files
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.embedded import embedded_config
@@ -23,7 +25,14 @@ def select_subtree(job: Job) -> Weights:
     selection = select(job.checkpoint, options.key, job.candidate, job.notes)
     kind = Kind.TRAINING_STATE if selection.is_training_state else Kind.MODEL
     patterns = Patterns(options.include, options.exclude, options.rename)
-    return Weights(selection.named(), kind, selection, identity=job.versions, patterns=patterns)
+    return Weights(
+        selection.named(),
+        kind,
+        selection,
+        identity=job.versions,
+        patterns=patterns,
+        verdict=Verdict(False if selection.is_training_state else None),
+    )
 
 
 def account_for_values(weights: Weights, job: Job) -> Weights:
@@ -43,7 +52,9 @@ def account_for_values(weights: Weights, job: Job) -> Weights:
             suspicious.append(name)
     if suspicious:
         count = plural(len(suspicious), "value")
-        job.notes.warn(f"Left out {count} among the weights that are not tensors: {some(suspicious)}.")
+        job.notes.report(
+            Code.OUTSIDE_MODEL, f"Left out {count} among the weights that are not tensors: {some(suspicious)}."
+        )
     return weights
 
 

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from fsdpconv.codes import Code
 from fsdpconv.fit.architecture import Architecture, Parameter
 from fsdpconv.model import roles
-from fsdpconv.model.config import Config
 from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.knowledge import knowledge_of
 from fsdpconv.pipeline.weights import Weights
+from fsdpconv.tensors.computed import Cast, Scaled
 from fsdpconv.tensors.lazy import LazyTensor, same_bytes
 from fsdpconv.tensors.stored import storage_key
 from fsdpconv.text import some
@@ -15,32 +17,27 @@ from fsdpconv.text import some
 Groups = dict[str, list[str]]
 """For the name that a shared tensor is saved under, its other names."""
 
+_T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers")
+_T5_SCALING = "scale_decoder_outputs"
+
 
 def tied_groups(weights: Weights, architecture: Architecture | None = None) -> Groups:
     """Under the names that the tensors have now, whether they are there or not."""
     if weights.fit is None:
         return _guessed_groups(weights)
     architecture = architecture or weights.fit.architecture
+    architecture = architecture.untied_as_in(weights.config) if weights.config else architecture
     ties = {
         alias: kept
         for alias, kept in architecture.ties.items()
         if {alias, kept} <= weights.fit.architecture.parameters.keys()
     }
-    # transformers 5 ties T5 1.1's head although its config says not to. Earlier releases do as it says.
-    if weights.config and weights.config.states_untied and not _is_tied_in_its_part(architecture.head, weights.config):
-        ties.pop(architecture.head or "", None)
     names = weights.names_for({*ties, *ties.values()})
     groups: Groups = defaultdict(list)
     for alias, kept in ties.items():
         for own_alias, own_kept in zip(names[alias], names[kept], strict=False):
             groups[own_kept].append(own_alias)
     return groups
-
-
-def _is_tied_in_its_part(head: str | None, config: Config) -> bool:
-    """An encoder and a decoder that were put together each keep a config of their own."""
-    part = config.fields.get((head or "").partition(".")[0])
-    return isinstance(part, dict) and part.get("tie_word_embeddings", True) is True
 
 
 def _guessed_groups(weights: Weights) -> Groups:
@@ -99,23 +96,43 @@ def _different(weights: Weights, groups: Groups) -> dict[str, str]:
 def _untied(weights: Weights, job: Job, groups: Groups, different: dict[str, str]) -> tuple[Weights, Groups]:
     """Switch the config's tie off if that changes nothing else. Also gives the groups that remain."""
     name, other = next(iter(different.items()))
-    fit, config = weights.fit, weights.config and weights.config.untied()
-    apart = (
-        fit.authority.describe(fit.architecture.name, config) if fit and config and fit.architecture.can_untie else None
-    )
+    if unscaled := _with_t5_head_apart(weights, job, different):
+        return unscaled, tied_groups(unscaled)
+    fit, config, knowledge = weights.fit, weights.config and weights.config.untied(), knowledge_of(weights, job)
+    apart = knowledge.describe(fit, config) if fit and config and knowledge and fit.architecture.can_untie else None
     remaining = tied_groups(weights, apart) if apart else {}
     is_still_tied = any(alias in different for aliases in remaining.values() for alias in aliases)
     if config is None or (fit and (apart is None or is_still_tied)):
-        job.notes.warn(
+        job.notes.report(
+            Code.FEW_LOADERS,
             f"{name} differs from {other}, though the model ties them. Kept both. transformers 5 loads them apart; "
             "other loaders may discard one. config.json stays tied, since untying it would not separate them, or "
-            "would change the outputs."
+            "would change the outputs.",
         )
         return weights, groups
-    job.notes.warn(f"{name} differs from {other}, though config.json ties them. Kept both, and untied the config.")
+    message = f"{name} differs from {other}, though config.json ties them. Kept both, and untied the config."
+    job.notes.report(Code.UNTIED, message)
     # Every name that was only another's alias now needs a tensor of its own.
     everything = {kept: [kept, *aliases] for kept, aliases in groups.items()}
     return replace(_supplied(weights, everything, groups), config=config), remaining
+
+
+def _with_t5_head_apart(weights: Weights, job: Job, different: dict[str, str]) -> Weights | None:
+    """In T5, untying also switches off a scaling before the head, so the head takes that factor over."""
+    config, head = weights.config, "lm_head.weight"
+    if config is None or config.model_type not in _T5_FAMILY or list(different) != [head]:
+        return None
+    # transformers 5 records the scaling apart from the tie. It never scales mT5, and 4 does not once it is untied.
+    is_scaled = config.fields.get(_T5_SCALING, config.model_type != "mt5" and not config.states_untied)
+    config = config.untied()
+    config = config.with_field((_T5_SCALING,), False) if _T5_SCALING in config.fields else config
+    message = f"{head} differs from {different[head]}, though config.json ties them. Kept both, and untied the config."
+    tensors = dict(weights.tensors)
+    if is_scaled:
+        tensors[head] = Cast(Scaled(tensors[head], tensors[head].shape[-1] ** -0.5), tensors[head].dtype)
+        message += " That switches off T5's scaling by d_model ** -0.5, so the head was multiplied by it."
+    job.notes.report(Code.UNTIED, message)
+    return replace(weights, tensors=tensors, config=config)
 
 
 def _without_unsaved(weights: Weights, job: Job) -> Weights:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fsdpconv.companions.file import Companions
 from fsdpconv.fit.fit import Fit
+from fsdpconv.fit.verdict import Verdict
 from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.flat.units import Unit
 from fsdpconv.model.config import Config
@@ -89,8 +91,11 @@ class Weights:
     """What the user's patterns have removed, under the names that the tensors have now."""
     fit: Fit | None = None
     """None if the model is not known."""
-    verdict: str = ""
-    """One line on which class opens the result."""
+    verdict: Verdict = Verdict()  # noqa: RUF009 - a tuple
+    stored: tuple[Tensors, ...] = ()
+    """The tensors of each checkpoint that these were made from, as the model had them in training."""
+    assets: Companions = field(default_factory=dict)
+    """The files that go beside the weights."""
     steps_done: int = 0
 
     @property
@@ -119,6 +124,16 @@ class Weights:
         """Without tensors that the user does not want, which the model may miss."""
         left_out = {name: tensor for name, tensor in self.tensors.items() if name in names}
         return replace(self.without(names), left_out=self.left_out | left_out)
+
+    def stored_names_for(self, published: Iterable[str]) -> dict[str, list[str]]:
+        """For each published name, what the checkpoint would call the tensors that hold it."""
+        outlines: Tensors = {name: Outline(F32, ()) for name in published}
+        as_stored = self.stored_naming.from_published(outlines)
+        names: dict[str, list[str]] = {name: [] for name in outlines}
+        for stored in as_stored.tensors:
+            for name in as_stored.sources_of(stored):
+                names[name].append(stored)
+        return names
 
     def names_for(self, names: Iterable[str]) -> dict[str, list[str]]:
         """For each of the model's names in memory, what the tensors that hold it are called now, or would be."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.torch_tensors import naturals
 from fsdpconv.errors import DamagedError
 from fsdpconv.readers.checkpoint import Checkpoint
@@ -25,7 +26,8 @@ def join_slices(name: str, tensor: LazyTensor, checkpoint: Checkpoint) -> LazyTe
     if absent := set(range(min(ranks[0], 1), min(ranks[-1], len(ranks) + 4096))) - set(ranks):
         raise DamagedError(
             f"The checkpoint is incomplete: {rank_list(absent)} missing between the files that are there. Copy them "
-            "from their node, or pass its folder as another SRC; without them, those slices are lost."
+            "from their node, or pass its folder as another SRC; without them, those slices are lost.",
+            Code.INCOMPLETE,
         )
     if len(slices) != checkpoint.files or len({piece.shape for _, piece in slices}) > 1 or len(tensor.shape) != 1:
         raise DamagedError(

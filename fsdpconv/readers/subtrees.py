@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.unpickler import collector_paused
 from fsdpconv.errors import AmbiguousError, DamagedError, Error
 from fsdpconv.notes import Notes
@@ -45,6 +46,8 @@ class Selection:
     values: dict[KeyPath, Value]
     module_order: list[str]
     is_training_state: bool
+    is_part: bool = False
+    """Whether --key has chosen only some of one set of weights."""
 
     def __post_init__(self) -> None:
         with collector_paused():
@@ -139,11 +142,16 @@ def _choose_root(groups: dict[KeyPath, list[KeyPath]], where: object, notes: Not
     if len(preferred) > 1:
         raise AmbiguousError(
             f"{where} holds several sets of weights: {some(keys.values(), 10)}. "
-            "Choose one with --key ('.' is the top level)."
+            "Choose one with --key ('.' is the top level).",
+            Code.SEVERAL_MODELS,
         )
     chosen = keys.pop(preferred[0])
     if keys:
-        notes.warn(f"Took the weights under '{chosen}', and left out {some(keys.values())}. --key chooses others.")
+        notes.report(
+            Code.OUTSIDE_MODEL,
+            f"Took the weights under '{chosen}', and left out {some(keys.values())}.",
+            "--key chooses others.",
+        )
     return preferred[0]
 
 
@@ -199,10 +207,18 @@ def _select_key(checkpoint: Checkpoint, key: str) -> Selection | None:
             return None
     if averaged := _averaged_parameters(tensors):
         return Selection(key, averaged, {}, [], is_training_state=False)
-    weights = {checkpoint.tensors[path] for paths in weight_groups(checkpoint).values() for path in paths}
+    groups = [{checkpoint.tensors[path] for path in paths} for paths in weight_groups(checkpoint).values()]
+    weights, chosen = set().union(*groups), set(tensors.values())
     like_weights = sum(t in weights or _PARAMETER.search(dotted(path[-1:])) is not None for path, t in tensors.items())
     is_state = 2 * like_weights <= len(tensors)
-    return Selection(key, tensors, values, _below(checkpoint.module_order, key).get((), []), is_state)
+    return Selection(
+        key,
+        tensors,
+        values,
+        _below(checkpoint.module_order, key).get((), []),
+        is_state,
+        any(chosen < group for group in groups),
+    )
 
 
 def _averaged_parameters(tensors: dict[KeyPath, LazyTensor]) -> dict[KeyPath, LazyTensor]:

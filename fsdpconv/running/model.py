@@ -42,7 +42,7 @@ def streamed_model(tensors: Tensors, config: Config, home: Folder | None, *, tru
         if present := found.get(kept) or found.get(alias):
             found = {kept: present, alias: present} | found
     for name, parameter in architecture.parameters.items():
-        source, shape = found.get(name), parameter.outline().shape
+        source, shape = found.get(name), parameter.shape
         source = source if source and source.shape == shape else None
         if source or not parameter.is_buffer:
             path, _, leaf = name.rpartition(".")

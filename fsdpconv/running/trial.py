@@ -8,15 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fsdpconv.checks.finding import Finding
+from fsdpconv.codes import Code
 from fsdpconv.companions.collection import collect
 from fsdpconv.companions.tokenizer import tokenizer_home
 from fsdpconv.errors import Error, UnsupportedError, UsageError
-from fsdpconv.model import side_files
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.meta import quietly
 from fsdpconv.model.quantization import quantized
-from fsdpconv.notes import Notes
+from fsdpconv.notes import Notes, Remark
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.running.model import Pass, continuation, distances, run_once, streamed_model
@@ -32,7 +31,7 @@ _WIDE = 0.35
 _CAUSES = "Check --model and --trainer: tensors of one shape may be swapped, or rows may be in another order."
 
 
-def run_trial(weights: Weights, job: Job, text: str | None, prompt: str | None) -> tuple[RunReport, list[Finding]]:
+def run_trial(weights: Weights, job: Job, text: str | None, prompt: str | None) -> RunReport:
     """Raises UnsupportedError, with the reason as a clause, if the model cannot be run."""
     config = weights.config
     if config is None or config.library is not Library.TRANSFORMERS:
@@ -51,7 +50,7 @@ class _Trial:
     def __init__(self, job: Job, config: Config) -> None:
         self._job, self._config = job, config
 
-    def run(self, tensors: Tensors, text: str | None, prompt: str | None) -> tuple[RunReport, list[Finding]]:
+    def run(self, tensors: Tensors, text: str | None, prompt: str | None) -> RunReport:
         model = self._model(tensors, self._config)
         tokenizer = self._tokenizer()
         ids = self._ids(tokenizer, Path(__file__).with_name("passage.txt").read_text() if text is None else text)
@@ -66,7 +65,8 @@ class _Trial:
         )
         if prompt is not None:
             report = replace(report, prompt=prompt, continuation=self._answer(model, tokenizer, prompt))
-        return report, _findings(report)
+        _judge(report, self._job.notes)
+        return report
 
     def _model(self, tensors: Tensors, config: Config) -> Any:
         if quantized(tensors):
@@ -104,7 +104,7 @@ class _Trial:
 
     def _base_pass(self, ids: list[int]) -> Pass | None:
         job = self._job
-        config = side_files.find_config([folder for folder in job.folders if not folder.beside_checkpoint])
+        config = job.base_config
         if config is None or not (tensors := job.base_tensors()):
             return None
         try:
@@ -120,8 +120,8 @@ class _Trial:
             turns = [{"role": "user", "content": prompt}]
             return str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # A template can raise anything.
-            self._job.notes.warn(
-                f"The chat template refuses the prompt ({str(error)[:200]}), so it was given as it is."
+            self._job.notes.report(
+                Code.NOT_RUN, f"The chat template refuses the prompt ({str(error)[:200]}), so it was given as it is."
             )
             return None
 
@@ -153,20 +153,19 @@ def _load_tokenizer(folder: str, trust_remote_code: bool) -> Any:
         return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
 
-def _findings(report: RunReport) -> list[Finding]:
+def _judge(report: RunReport, notes: Notes) -> None:
     loss, base, chance = report.loss, report.base_loss, report.chance
     where = f" The hidden states first part widely at {report.parting_layer}." if report.parting_layer else ""
     if not math.isfinite(loss):
-        return [Finding("damage", "loss", None, f"The loss is {loss}: values overflow, or are not numbers.{where}")]
-    if loss >= _NEAR_CHANCE * chance and base is not None and base <= _WELL_BELOW_CHANCE * chance:
+        notes.report(Code.LOSS, f"The loss is {loss}: values overflow, or are not numbers.{where}")
+    elif loss >= _NEAR_CHANCE * chance and base is not None and base <= _WELL_BELOW_CHANCE * chance:
         message = f"The loss is {loss:.2f}, about that of guessing or worse, where the base model's is {base:.2f}."
-        return [Finding("damage", "loss", None, f"{message}{where} {_CAUSES}")]
-    if base is not None and loss > base + _WELL_ABOVE_BASE:
+        notes.report(Code.LOSS, f"{message}{where}", _CAUSES)
+    elif base is not None and loss > base + _WELL_ABOVE_BASE:
         message = (
             f"The loss is {loss:.2f}, well above the base model's {base:.2f}.{where} Narrow training does that too."
         )
-        return [Finding("note", "loss", None, f"{message} {_CAUSES}")]
-    if loss >= _NEAR_CHANCE * chance and base is None:
+        notes.remarks.append(Remark(Code.LOSS.value, None, f"{message} {_CAUSES}"))
+    elif loss >= _NEAR_CHANCE * chance and base is None:
         message = f"The loss is {loss:.2f}, about that of guessing or worse: untrained, damaged or not for English."
-        return [Finding("note", "loss", None, f"{message} The weights of --model would tell which.")]
-    return []
+        notes.remarks.append(Remark(Code.LOSS.value, None, f"{message} The weights of --model would tell which."))

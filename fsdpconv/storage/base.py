@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, BinaryIO, cast
 
 from fsdpconv import jsonfile, limits
+from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, SourceError
 from fsdpconv.storage.crc import Ledger
 from fsdpconv.storage.retries import is_forbidden
@@ -26,6 +27,7 @@ class File(ABC):
     sequential = False
     """Whether reading backwards is costly."""
     ledger: Ledger
+    written_at: float | None = None
 
     @property
     @abstractmethod
@@ -129,7 +131,6 @@ class SourceFile(File):
 
     version: tuple[object, ...]
     """Changes when the file is rewritten, and is the same on every machine that shares the file system."""
-    written_at: float | None = None
 
     @abstractmethod
     def require_unchanged(self) -> None: ...
@@ -140,7 +141,8 @@ class SourceFile(File):
     def changed(self) -> SourceError:
         return SourceError(
             f"{self} changed while it was being read. Is a job still saving or rotating this checkpoint? "
-            "Wait for it, then run again."
+            "Wait for it, then run again.",
+            Code.SOURCE_CHANGED,
         )
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError
 from fsdpconv.notes import Notes
 from fsdpconv.text import size
@@ -43,7 +44,6 @@ class _Tally:
         self.starts: list[int] = []
         self.stops: list[int] = []
         self.crcs: list[int] = []
-        self.bytes_read = 0
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
         first, last = bisect_right(self.stops, start), bisect_left(self.starts, stop)
@@ -71,7 +71,7 @@ class Ledger:
         self.is_on = False
         self.mismatches: list[tuple[str, str]] = []
         """The tensor and the file of each."""
-        self.bytes_without_crc = self.bytes_in_part = 0
+        self.bytes_without_crc = 0
         self._raises = True
         self._tallies: dict[Guarded, _Tally] = {}
         self._lock = threading.Lock()
@@ -87,7 +87,6 @@ class Ledger:
         is_tracked = len(data) >= _LEAST_TRACKED or blob.file.remote or blob.file.sequential
         with self._lock:
             tally = self._tallies.get(blob) or self._tallies.setdefault(blob, _Tally())
-            tally.bytes_read += len(data)
             gaps = tally.gaps(offset, offset + len(data)) if is_tracked else ()
         for start, stop in gaps:
             self._add(blob, tally, start, data[start - offset : stop - offset])
@@ -115,7 +114,7 @@ class Ledger:
         file.require_unchanged()
         self.mismatches.append((name, str(file)))
         if self._raises:
-            raise DamagedError(f"{name} is damaged. {mismatch(file)}")
+            raise DamagedError(f"{name} is damaged. {mismatch(file)}", Code.CRC)
 
     def complete(self, blob: Guarded) -> None:
         """Read whatever of the blob has not been, and check it."""
@@ -133,26 +132,15 @@ class Ledger:
                 file.read_into(first + offset, block := buffer[: stop - offset])
                 self._add(blob, tally, offset, block)
 
-    def finish(self, *, at_any_cost: bool = False) -> None:
-        """Check the blobs that were read in part, where the rest is little beside that."""
-        for blob, tally in list(self._tallies.items()):
-            if at_any_cost or blob.size - tally.bytes_read <= max(_STEP, tally.bytes_read // 4):
-                self.complete(blob)
-            if blob.is_settled:
-                self._tallies.pop(blob, None)
-        self.bytes_in_part = sum(tally.bytes_read for tally in list(self._tallies.values()))
+    def finish(self) -> None:
+        """Check the blobs that were read in part."""
+        for blob in list(self._tallies):
+            self.complete(blob)
+            self._tallies.pop(blob, None)
 
     def tell(self, notes: Notes) -> None:
         if self.bytes_without_crc:
             notes.tell(f"{size(self.bytes_without_crc)} of the source has no stored CRC, and so was not checked.")
-        if self.bytes_in_part:
-            notes.tell(self.describe_partial_reads())
-
-    def describe_partial_reads(self) -> str:
-        return (
-            f"{size(self.bytes_in_part)} was not checked, since its CRCs also cover much that was not needed. "
-            "`fsdpconv check` reads that too."
-        )
 
 
 def mismatch(file: object) -> str:

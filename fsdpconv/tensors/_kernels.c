@@ -1,4 +1,5 @@
-/* Casts between float32, float16 and bfloat16, weighted means, and strided copies. kernels.py has the same in numpy.
+/* Casts between float32, float16 and bfloat16, weighted means, strided copies, and scans for values that show
+ * damage. kernels.py has the same in numpy.
  *
  * Nothing here parses anything: each function takes buffers and sizes, checks that the sizes fit the buffers, and
  * releases the interpreter's lock. Buffers need not be aligned.
@@ -276,8 +277,92 @@ static PyObject *copy(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {
-    {"cast", cast, METH_VARARGS, NULL}, {"mean", mean, METH_VARARGS, NULL}, {"copy", copy, METH_VARARGS, NULL}, {NULL}};
+/* A float is not finite if all of its exponent's bits are set. `exponents` has those bits for each float in a word of 8
+ * bytes. Adding each exponent's lowest bit then carries into the sign bit of just those floats. */
+typedef struct {
+    uint64_t exponents, lowest, signs;
+} Masks;
+
+static int has_non_finite_portably(const char *data, Py_ssize_t length, Masks m) {
+    uint64_t sums = 0, word;
+    for (; length >= 8; data += 8, length -= 8) {
+        memcpy(&word, data, 8);
+        sums |= (word & m.exponents) + m.lowest;
+    }
+    word = 0;
+    memcpy(&word, data, length);
+    return ((sums | ((word & m.exponents) + m.lowest)) & m.signs) != 0;
+}
+
+#ifdef HAS_X86_PATH
+AVX2 static int has_non_finite_with_avx2(const char *data, Py_ssize_t length, Masks m) {
+    const __m256i exponents = _mm256_set1_epi64x(m.exponents), lowest = _mm256_set1_epi64x(m.lowest);
+    __m256i sums = _mm256_setzero_si256();
+    for (; length >= 32; data += 32, length -= 32) {
+        __m256i words = _mm256_loadu_si256((const __m256i *)data);
+        sums = _mm256_or_si256(sums, _mm256_add_epi64(_mm256_and_si256(words, exponents), lowest));
+    }
+    return !_mm256_testz_si256(sums, _mm256_set1_epi64x(m.signs)) || has_non_finite_portably(data, length, m);
+}
+#endif
+
+static PyObject *has_non_finite(PyObject *module, PyObject *arguments) {
+    Py_buffer data;
+    unsigned long long exponents;
+    int portably = 0, found;
+    if (!PyArg_ParseTuple(arguments, "y*K|p", &data, &exponents, &portably)) return NULL;
+    Masks m = {exponents, exponents & ~(exponents << 1), (exponents << 1) & ~exponents};
+    /* To hand the lock over costs more than a small scan. */
+    PyThreadState *state = data.len > 1 << 18 ? PyEval_SaveThread() : NULL;
+#ifdef HAS_X86_PATH
+    if (may_use_avx2 && !portably)
+        found = has_non_finite_with_avx2(data.buf, data.len, m);
+    else
+#endif
+        found = has_non_finite_portably(data.buf, data.len, m);
+    if (state) PyEval_RestoreThread(state);
+    PyBuffer_Release(&data);
+    return PyBool_FromLong(found);
+}
+
+/* Of either sign. Floats are stored little-endian. */
+static inline int is_zero(const unsigned char *data, Py_ssize_t index, Py_ssize_t size) {
+    const unsigned char *value = data + index * size;
+    unsigned char bits = value[size - 1] & 0x7F;
+    for (Py_ssize_t byte = 0; byte < size - 1; byte++) bits |= value[byte];
+    return !bits;
+}
+
+/* The runs of zeros that have `least` values or more, or touch an end of the buffer. Each of those holds the first
+ * value, the last, or one of every `least`, so no others need be looked at. */
+static PyObject *zero_runs(PyObject *module, PyObject *arguments) {
+    Py_buffer data;
+    Py_ssize_t size, least;
+    if (!PyArg_ParseTuple(arguments, "y*nn", &data, &size, &least)) return NULL;
+    PyObject *runs = size > 0 && least > 0 ? PyList_New(0) : PyErr_Format(PyExc_ValueError, "a size is not positive");
+    Py_ssize_t count = runs ? data.len / size : 0;
+    for (Py_ssize_t index = 0; runs && index < count;) {
+        Py_ssize_t first = index, stop = index;
+        while (stop < count && is_zero(data.buf, stop, size)) stop++;
+        while (stop > index && first > 0 && is_zero(data.buf, first - 1, size)) first--;
+        if (stop > first && (stop - first >= least || first == 0 || stop == count)) {
+            PyObject *run = Py_BuildValue("nn", first, stop);
+            if (!run || PyList_Append(runs, run) < 0) Py_CLEAR(runs);
+            Py_XDECREF(run);
+        }
+        /* The value at `stop` is no zero. */
+        index = stop >= count - 1 ? count : least < count - stop ? stop + least : count - 1;
+    }
+    PyBuffer_Release(&data);
+    return runs;
+}
+
+static PyMethodDef methods[] = {{"cast", cast, METH_VARARGS, NULL},
+                                {"mean", mean, METH_VARARGS, NULL},
+                                {"copy", copy, METH_VARARGS, NULL},
+                                {"has_non_finite", has_non_finite, METH_VARARGS, NULL},
+                                {"zero_runs", zero_runs, METH_VARARGS, NULL},
+                                {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__kernels(void) {

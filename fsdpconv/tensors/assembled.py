@@ -11,6 +11,7 @@ from fsdpconv.errors import DamagedError
 from fsdpconv.tensors.boxes import Box, tiling_fault
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.tensors.lazy import BLOCK, CRUMB, LazyTensor, Shape, Stretch, Unreadable
+from fsdpconv.tensors.scanning import ZeroRuns
 from fsdpconv.tensors.stored import Leaf
 from fsdpconv.tensors.tiled import Tiled
 
@@ -24,13 +25,15 @@ class Piece(NamedTuple):
 class Assembled(LazyTensor):
     """Built by `assemble`, which proves that the pieces tile the shape."""
 
-    __slots__ = ("_hint", "_runs", "pieces")
+    __slots__ = ("_hint", "_runs", "pieces", "zeros")
 
     def __init__(self, dtype: DType, shape: Shape, pieces: list[Piece]) -> None:
         super().__init__(dtype, shape)
         self.pieces = pieces
         self._runs: tuple[list[LazyTensor], list[int]] | None = None
         self._hint = 0
+        self.zeros: ZeroRuns | None = None
+        """Set by a job that looks for shards of zeros."""
 
     def inputs(self) -> Sequence[LazyTensor]:
         return [piece.tensor for piece in self.pieces]
@@ -60,11 +63,14 @@ class Assembled(LazyTensor):
     def fill(self, start: int, out: memoryview) -> None:
         runs, starts = self._in_order()
         index, size = bisect_right(starts, start) - 1, self.dtype.size
-        while out:
-            length = (starts[index + 1] - start) * size
-            runs[index].fill(start - starts[index], out[:length])
+        position, rest = start, out
+        while rest:
+            length = (starts[index + 1] - position) * size
+            runs[index].fill(position - starts[index], rest[:length])
             index += 1
-            start, out = starts[index], out[length:]
+            position, rest = starts[index], rest[length:]
+        if self.zeros is not None and out:
+            self.zeros.record(start, out, self.dtype)
 
 
 def _runs(dtype: DType, shape: Shape, pieces: list[Piece], axis: int) -> Iterator[LazyTensor]:

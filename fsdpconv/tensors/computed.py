@@ -107,6 +107,27 @@ class Shifted(LazyTensor):
         numeric.encode(numeric.values(self.source, start, len(out) // self.dtype.size) + self.amount, self.dtype, out)
 
 
+class Scaled(LazyTensor):
+    """Another tensor's values times a number, in float32."""
+
+    __slots__ = ("factor", "source")
+
+    def __init__(self, source: LazyTensor, factor: float) -> None:
+        super().__init__(F32, source.shape)
+        self.source, self.factor = source, factor
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return (self.source,)
+
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        return [(self.source, start, count)]
+
+    def fill(self, start: int, out: memoryview) -> None:
+        from fsdpconv.tensors import numeric
+
+        numeric.encode(numeric.values(self.source, start, len(out) // F32.size).astype("<f8") * self.factor, F32, out)
+
+
 class Reduced(LazyTensor):
     """The value of a DTensor's Partial placement: every rank's term, combined in rank order."""
 

@@ -19,6 +19,11 @@ class DType:
         """Whether this is a real float of 16 bits or more."""
         return self in (F64, F32, F16, BF16)
 
+    @property
+    def is_float(self) -> bool:
+        """Whether it has a code for NaN."""
+        return self.packs == 1 and ("float" in self.torch or "complex" in self.torch)
+
     def __str__(self) -> str:
         return self.torch
 

@@ -1,4 +1,4 @@
-"""Casts, means and strided copies: by the C extension if it was built, or else by numpy, with the same bytes."""
+"""Casts, means, strided copies and scans: by the C extension if it was built, or else by numpy, to the same result."""
 
 import math
 import os
@@ -6,11 +6,14 @@ from array import array
 from collections.abc import Sequence
 from types import ModuleType
 
-from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
+from fsdpconv.tensors.dtypes import BF16, BY_TORCH, F16, F32, F64, DType
 from fsdpconv.tensors.lazy import Shape
 
 _CACHE_SIZED = 1 << 17  # numpy makes several passes.
 _KINDS = {F32: 0, F16: 1, BF16: 2}
+# The exponents' bits of the floats in a word of 8 bytes.
+EXPONENTS = {F64: 0x7FF0000000000000, F32: 0x7F8000007F800000, F16: 0x7C007C007C007C00, BF16: 0x7F807F807F807F80}
+EXPONENTS |= {BY_TORCH["float8_e5m2"]: 0x7C7C7C7C7C7C7C7C, BY_TORCH["float8_e4m3fn"]: 0x7F7F7F7F7F7F7F7F}
 
 
 def _extension() -> ModuleType | None:
@@ -57,6 +60,37 @@ def mean(terms: memoryview, stored: DType, weights: Sequence[float], target: mem
         for number, weight in enumerate(weights):
             total += numeric.decode(terms[number * length : (number + 1) * length], stored).astype("<f8") * weight
         numeric.encode(total / math.fsum(weights), dtype, target)
+
+
+def has_non_finite(data: memoryview, dtype: DType) -> bool:
+    if native and dtype in EXPONENTS:
+        return bool(native.has_non_finite(data, EXPONENTS[dtype]))
+    import numpy as np
+
+    from fsdpconv.tensors import numeric
+
+    if dtype not in EXPONENTS:
+        return not np.isfinite(numeric.decode(data, dtype)).all()
+    # Much faster on the bits than on converted values.
+    bits, exponent = np.frombuffer(data, f"<u{dtype.size}"), EXPONENTS[dtype] % (1 << 8 * dtype.size)
+    return any(
+        (bits[first : first + _CACHE_SIZED] & exponent).max() == exponent for first in range(0, len(bits), _CACHE_SIZED)
+    )
+
+
+def zero_runs(data: memoryview, size: int, least: int) -> list[tuple[int, int]]:
+    """The start and stop of each run of zeros that has `least` floats of `size` bytes or more, or touches an end."""
+    if native:
+        runs: list[tuple[int, int]] = native.zero_runs(data, size, least)
+        return runs
+    import numpy as np
+
+    bits, magnitude = np.frombuffer(data, f"<u{size}"), (1 << 8 * size - 1) - 1
+    if (bits[::least] & magnitude).all() and (bits[-1:] & magnitude).all():
+        return []
+    edges = np.flatnonzero(np.diff(bits & magnitude == 0, prepend=False, append=False)).reshape(-1, 2)
+    is_wanted = (edges[:, 1] - edges[:, 0] >= least) | (edges[:, 0] == 0) | (edges[:, 1] == len(bits))
+    return [(start, stop) for start, stop in edges[is_wanted].tolist()]
 
 
 def copy(

@@ -58,17 +58,3 @@ def main_dtype(tensors: Tensors) -> DType | None:
         if tensor.dtype.castable and not (tensor.shape[2:] and roles.is_buffer(name)):  # Old causal masks are large.
             counts[tensor.dtype] += tensor.numel
     return counts.most_common(1)[0][0] if counts else None
-
-
-def has_overflowed(tensors: Tensors) -> bool:
-    return any(isinstance(tensor, Cast) and tensor.overflowed for tensor in tensors.values())
-
-
-def warn_of_overflow(tensors: Tensors, notes: Notes) -> None:
-    """Call after the tensors have been read."""
-    if overflowed := {name: t for name, t in tensors.items() if isinstance(t, Cast) and t.overflowed}:
-        dtype = next(iter(overflowed.values())).dtype
-        notes.warn(
-            f"Finite values overflow {dtype} and became infinite in {some(overflowed)}. "
-            f"Use {'--dtype bf16, or ' if dtype is F16 else ''}--keep-fp32 for them."
-        )

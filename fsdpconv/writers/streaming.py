@@ -12,6 +12,7 @@ from fsdpconv.parallel import ThreadPool
 from fsdpconv.tensors.computed import Constant
 from fsdpconv.tensors.fetching import map_fetching
 from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE, Stretch, block_size
+from fsdpconv.tensors.scanning import unscanned
 from fsdpconv.tensors.scratch import scratch
 from fsdpconv.writers.plan import PlannedFile
 
@@ -84,7 +85,7 @@ class Contents:
 
     def has_tiny_reads(self) -> bool:
         """Threads that make only tiny local reads spend their time handing the interpreter's lock to each other."""
-        reads = sum(len(segment.inputs()) or 1 for segment in self._segments)
+        reads = sum(len(unscanned(segment).inputs()) or 1 for segment in self._segments)
         return self._starts[-1] < reads * _TINY_READ
 
 
@@ -96,6 +97,24 @@ def stream(file: PlannedFile, consume: Consumer, pool: ThreadPool) -> None:
     alone = file.in_order or (pool.chosen_by_default and not pool.is_remote and contents.has_tiny_reads())
     run = partial(_run, contents, consume, pool, threading.Lock())
     map_fetching(pool, run, tasks, contents.reads, in_order=alone)
+
+
+class _Differs(Exception):
+    pass
+
+
+def has_contents(file: PlannedFile, read: Callable[[int, int], bytes], pool: ThreadPool) -> bool:
+    """Whether `read`, which takes an offset and a length, gives exactly the planned bytes."""
+
+    def compare(offset: int, block: memoryview) -> None:
+        if read(offset, len(block)) != block.tobytes():
+            raise _Differs
+
+    try:
+        stream(file, compare, pool)
+    except _Differs:
+        return False
+    return True
 
 
 def _run(contents: Contents, consume: Consumer, pool: ThreadPool, turn: threading.Lock, task: _Task) -> None:

@@ -2,8 +2,8 @@
 
     python -m scripts.model_table [MODEL_TYPE ...]
 
-With model types, only their lines are replaced. Every class is built on the meta device, some dozens of times, so all
-of them take about an hour of processor time. Nothing is downloaded.
+With model types, only their lines are replaced. Each type is built on the meta device some hundreds of times, so all of
+them take about an hour of processor time. Nothing is downloaded.
 """
 
 import json
@@ -19,12 +19,15 @@ import transformers
 from fsdpconv.fit import table
 from scripts.model_table.entries import entry_for
 from scripts.model_table.tokenizers import tokenizer_files
+from scripts.model_table.types import MODEL_TYPES
 
 
 def line_for(model_type):
-    entry, skipped = entry_for(model_type)
-    for name, reason in skipped.items():
-        print(f"Left out {name} ({reason})", flush=True)
+    try:
+        entry, reason = entry_for(model_type), "no formulas were found for some of its tensors"
+    except Exception as error:  # A default config may be incomplete, or need another package.
+        entry, reason = None, f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
+    print(f"Made {model_type}" if entry else f"Left out {model_type}: {reason}", flush=True)
     return model_type, json.dumps([model_type, entry], separators=(",", ":")) if entry else None
 
 
@@ -33,7 +36,7 @@ def main(wanted):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     lines = {json.loads(line)[0]: line for line in table.PATH.read_text().splitlines()[1:]} if wanted else {}
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=20) as pool:
-        lines |= pool.imap_unordered(line_for, wanted or transformers.CONFIG_MAPPING.keys())
+        lines |= pool.imap_unordered(line_for, wanted or MODEL_TYPES)
     header = {
         "version": table.FORMAT_VERSION,
         "transformers": transformers.__version__,

@@ -1,64 +1,34 @@
 """One model type's entry of the table. Its format is described in fsdpconv/fit/table.py."""
 
-import ast
 import dataclasses
 import json
 import re
 from contextlib import suppress
 
 import transformers
-from transformers.models.auto import modeling_auto
 
 from fsdpconv.fit import observation
-from fsdpconv.fit.expansion import describe
 from fsdpconv.fit.folding import fold_rules
 from fsdpconv.model.classes import classes_of, config_class_for
 from fsdpconv.model.meta import config_of
 from scripts.model_table import samples, tracing
 from scripts.model_table.inference import Inference, tidy
-from scripts.model_table.seeds import NEEDED, SEEDS
-
-_ROLES = ("", "FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_BACKBONE_")
+from scripts.model_table.trying import tried_values
 
 
 def entry_for(model_type):
-    """None if no class can be built. Also gives why each class that is left out is."""
-    entry = {"sections": {}, "roles": {}, "classes": {}, "facts": []}
-    skipped, harmless = {}, {}
+    """None unless the facts of every class give just what transformers builds from the usual config."""
+    entry, harmless = {"sections": {}, "classes": {}, "facts": []}, {}
     for name in classes_of(model_type):
-        try:
-            _add_class(entry, model_type, getattr(transformers, name), harmless)
-        except Exception as error:  # Many default configs are incomplete, or need other packages.
-            entry["classes"].pop(name, None)
-            skipped[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
-    for role in _ROLES:
-        if (name := _class_in_role(model_type, role)) in entry["classes"]:
-            entry["roles"][f"MODEL_{role}"] = name
-    _keep_fields_in_use(entry)
-    return (entry if entry["classes"] else None), skipped
-
-
-def _class_in_role(model_type, role):
-    name = getattr(modeling_auto, f"MODEL_{role}MAPPING_NAMES").get(model_type)
-    return name if isinstance(name, str | None) else name[0]
-
-
-def _first_sample(kind, model_type):
-    usual = json.loads(config_class_for(kind, model_type)(**SEEDS.get(model_type, {})).to_json_string(use_diff=False))
-    completed = json.loads(json.dumps(usual), object_hook=_completed)
-    attempts = [samples.with_few_layers(usual), samples.with_few_layers(completed), usual]
-    for fields in attempts:
-        with suppress(Exception):
-            return fields, *samples.build(kind, fields)
-    return completed, *samples.build(kind, completed)
-
-
-def _completed(section):
-    return section | {key: value for key, value in NEEDED.items() if section.get(key, 0) is None}
+        usual = _add_class(entry, model_type, getattr(transformers, name), harmless)
+    entry["tried"] = tried_values(entry, usual)
+    return entry if entry["tried"] else None
 
 
 def _add_class(entry, model_type, kind, harmless):
-    fields, first, model = _first_sample(kind, model_type)
+    """Gives the usual config: the default one, with few layers."""
+    fields = samples.with_few_layers(json.loads(config_class_for(kind, model_type)().to_json_string(use_diff=False)))
+    first, model = samples.build(kind, fields)
     for path, section in tracing.sections_of(config_of(kind, fields)):
         entry["sections"].setdefault(path, _section(section))
     # A field that is harmless in the bare model may matter to a head, so the changes go by what was read.
@@ -77,20 +47,7 @@ def _add_class(entry, model_type, kind, harmless):
     }
     about = {key: value for key, value in about.items() if value} | ({} if observed.can_untie else {"can_untie": False})
     entry["classes"][kind.__name__] = about | {"facts": _pooled(entry["facts"], facts, observed.base_prefix)}
-    _prove(entry, kind.__name__, varied)
-
-
-def _prove(entry, name, varied):
-    """The facts must give back the first sample, and admit the others."""
-    for sample in varied:
-        described = describe(entry, name, sample.stated, lambda model_type: None)
-        if described is None:
-            if sample is varied[0]:
-                raise ValueError("its facts do not settle its own config")
-            continue
-        for key, parameter in sample.parameters.items():
-            if key not in described.parameters or not described.parameters[key].admits(parameter.sizes):
-                raise ValueError(f"its facts do not admit {key} after {sample.change}")
+    return fields
 
 
 def _ties(inference):
@@ -101,9 +58,7 @@ def _ties(inference):
             for number, sample in enumerate(inference.samples)
             if alias in sample.parameters
         ]
-        condition = inference.condition(cases)
-        if condition is not None:
-            yield ["tie", alias, kept, condition]
+        yield ["tie", alias, kept, inference.condition(cases)]
 
 
 def _conversions(kind, model, varied):
@@ -122,22 +77,8 @@ def _conversions(kind, model, varied):
         for rule in fold_rules(_with_formulas(rule, sizes) for rule in found.values()):
             yield [label, list(rule.before), list(rule.after), list(rule.ops)]
     for prefix, published in first.scopes.items():
-        inner = model.get_submodule(prefix)
-        section = tracing.section_of(inner.config)
-        roles = [role for role in _ROLES if _class_in_role(inner.config.model_type, role) == type(inner).__name__]
-        is_chosen = section and roles and kind.config_class.sub_configs.get(section) is transformers.AutoConfig
-        is_outermost = not any(
-            prefix.startswith(f"{other}.") and tracing.section_of(model.get_submodule(other).config)
-            for other in first.scopes
-        )
-        if (is_chosen and is_outermost) or prefix != published:
-            yield [
-                "submodel",
-                prefix,
-                published,
-                section or "",
-                f"MODEL_{roles[0]}" if is_chosen and is_outermost else None,
-            ]
+        if prefix != published:
+            yield ["scope", prefix, published]
 
 
 def _masked(name):
@@ -169,13 +110,13 @@ def _pooled(pool, facts, base):
         if isinstance(name, list):
             return [marked(kind, each) for each in name]
         if not base:
-            return name if kind == "submodel" else f"@{name}"
+            return name if kind == "scope" else f"@{name}"
         return f"@{name.removeprefix(f'{base}.')}" if name.startswith(f"{base}.") else name
 
     places = {json.dumps(fact): place for place, fact in enumerate(pool)}
     ranges = []
     for kind, *fact in facts:
-        names = 2 if kind in ("rule", "variant", "tie", "submodel") else 1
+        names = 2 if kind in ("rule", "variant", "tie", "scope") else 1
         fact = [kind, *(marked(kind, name) for name in fact[:names]), *fact[names:]]
         place = places.setdefault(json.dumps(fact), len(pool))
         if place == len(pool):
@@ -212,25 +153,8 @@ def _section(config):
         and not all(type(item) is int for item in value)
     ]
     return {
-        "type": config.model_type,
         "defaults": {name: value for name, value in defaults.items() if name not in (*derived, *unsettled)},
         "derived": derived,
         "aliases": dict(kind.attribute_map),
         "unsettled": unsettled,
     }
-
-
-def _keep_fields_in_use(entry):
-    """A model that holds this one may ask for its usual sizes too."""
-    text = json.dumps(entry["facts"]) + " hidden_size vocab_size num_attention_heads tie_word_embeddings"
-    for section in entry["sections"].values():
-        words = set(re.findall(r"\w+", text))
-        words |= {section["aliases"][word] for word in words & section["aliases"].keys()}
-        for formula in section["derived"].values():
-            words |= {node.id for node in ast.walk(ast.parse(formula)) if isinstance(node, ast.Name)}
-        section["aliases"] = {alias: meant for alias, meant in section["aliases"].items() if meant in words}
-        for key in ("defaults", "derived"):
-            section[key] = {name: value for name, value in section[key].items() if name in words}
-        section["unsettled"] = [name for name in section["unsettled"] if name in words]
-        for key in [key for key, value in section.items() if not value and key != "type"]:
-            del section[key]

@@ -135,14 +135,14 @@ class Inference:
         parameter = self.samples[sample].parameters[name]
         traits = {
             "buffer": parameter.is_buffer,
-            "optional": parameter.needed_with is not None,
+            "optional": parameter.is_optional,
             "fp32": list(parameter.fp32_instead_of),
         }
         return {key: value for key, value in traits.items() if value} | ({} if parameter.is_saved else {"saved": False})
 
     def _sizes(self, template):
         instances = self._instances[template]
-        shapes = [self.samples[sample].parameters[name].sizes for sample, name, _ in instances]
+        shapes = [self.samples[sample].parameters[name].shape for sample, name, _ in instances]
         if len({len(shape) for shape in shapes}) > 1:
             return None
         sizes = []
@@ -155,7 +155,7 @@ class Inference:
         return sizes
 
     def _size(self, cases, formulas):
-        """One formula if that will do; else a choice by a test; else several that may each be right; else None."""
+        """One formula if that will do; else a choice by a test; else None."""
         candidates = [_indexed(formula, case[1]) for formula, case in zip(formulas, cases, strict=True)]
         candidates = list(dict.fromkeys([*formulas[:1], *candidates]))[:8]
         right = {
@@ -173,15 +173,13 @@ class Inference:
         resized = {index for index, case in enumerate(cases) if case[0] and not self.samples[case[0]].change}
         usable = [each for each in candidates if isinstance(each, str) or not resized or right[each] & resized]
         usable = [each for each in usable if isinstance(each, str) or each <= 8 or len(right[each]) > len(cases) / 2]
-        # So is one that only a resized sample has. Listing those would refuse every size that was not tried.
+        # So is one that only a resized sample has.
         usable = [each for each in usable if right[each] - resized]
         for pair in combinations(usable, 2):
             if len(right[pair[0]] | right[pair[1]]) == len(cases):
                 marked = [(*cases[index][:2], index in right[pair[0]]) for index in right[pair[0]] ^ right[pair[1]]]
                 test = self.condition(marked)
-                return f"({pair[0]}) if {test} else ({pair[1]})" if isinstance(test, str) else f"({pair[0]}, {pair[1]})"
-        if len(set().union(*(right[each] for each in usable))) == len(cases):
-            return f"({', '.join(map(str, usable))})"
+                return f"({pair[0]}) if {test} else ({pair[1]})" if isinstance(test, str) else None
         return None
 
 

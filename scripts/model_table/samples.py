@@ -89,11 +89,11 @@ def conversions_of(model):
         return observe_conversions(model, observation.state_of(model))
 
 
-def _sections(fields, path=()):
+def sections(fields, path=()):
     yield path, fields
     for key, value in fields.items():
         if isinstance(value, dict) and "model_type" in value:
-            yield from _sections(value, (*path, key))
+            yield from sections(value, (*path, key))
 
 
 def _resize_layers(section, name, count):
@@ -106,12 +106,12 @@ def _resize_layers(section, name, count):
             section[key] = kept[: count - len(lost)] + lost if len(lost) < count // 2 else kept
 
 
-def with_few_layers(fields):
+def with_few_layers(fields, most=_MOST_LAYERS):
     fields = copy.deepcopy(fields)
-    for _, section in _sections(fields):
+    for _, section in sections(fields):
         for name, value in list(section.items()):
-            if _LAYERS.fullmatch(name) and type(value) is int and value > _MOST_LAYERS:
-                _resize_layers(section, name, _MOST_LAYERS)
+            if _LAYERS.fullmatch(name) and type(value) is int and value > most:
+                _resize_layers(section, name, most)
     return fields
 
 
@@ -132,7 +132,7 @@ def changed(fields, name, value):
 
 def _scaled(fields, pattern, factor):
     fields = copy.deepcopy(fields)
-    for _, section in _sections(fields):
+    for _, section in sections(fields):
         for name, value in section.items():
             if pattern.fullmatch(name) and type(value) is int and value > 1:
                 section[name] = value * factor

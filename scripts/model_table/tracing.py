@@ -178,10 +178,6 @@ def sections_of(config, path=""):
             yield from sections_of(value, f"{path}.{key}" if path else key)
 
 
-def section_of(config):
-    return vars(config).get(_SECTION)
-
-
 class _Sizes(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **(keywords or {}))

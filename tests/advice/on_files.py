@@ -112,12 +112,6 @@ def values_unread():
     return nothing_selected()
 
 
-@advises("`fsdpconv check` reads that too", PLAIN, "check ckpt")
-def a_view():
-    in_file({"fc.weight": torch.ones(3000, 500)[:10]})
-    return succeeds
-
-
 def run_of(*steps):
     for step in steps:
         stored(WEIGHTS if step == steps[-1] else {"fc.weight": torch.ones(2, 3)}, f"ckpt/step-{step}")
@@ -129,10 +123,17 @@ def several_steps():
     return holds(WEIGHTS), holds(WEIGHTS), lambda: assert_same(read_folder("out/step-2"), WEIGHTS)
 
 
-@advises("--overwrite converts it again", "to-safetensors ckpt kept --step all", "--overwrite")
+@advises("Pass --overwrite to convert the steps again", "to-safetensors ckpt kept --step all", "--overwrite")
 def a_step_that_was_done():
     run_of(1)
     fsdpconv.convert("ckpt", "kept", step="all", dtype="fp16")
+    return lambda: assert_same(read_folder("kept/step-1"), WEIGHTS)
+
+
+@advises("--overwrite converts it again", "to-safetensors ckpt kept --step all", "--overwrite")
+def a_step_that_is_current():
+    run_of(1)
+    fsdpconv.convert("ckpt", "kept", step="all")
     return lambda: assert_same(read_folder("kept/step-1"), WEIGHTS)
 
 
@@ -178,7 +179,7 @@ def flat_inspected():
     return succeeds
 
 
-advises("for want of a settled layout", "check ckpt", "--model model", "--layout layout.json")(flat_inspected)
+advises("which store no names or shapes", "check ckpt", "--model model", "--layout layout.json")(flat_inspected)
 
 
 @advises("There is no config.json to build the model from", "inspect plain --save-layout new.json", "--model model")
@@ -214,7 +215,7 @@ def flat_of_an_unknown_class():
     return judge
 
 
-@advises("If the model was trained with another release", f"{PLAIN} --model model", "--layout layout.json")
+@advises("reorder that file's lines by hand", f"{PLAIN} --model model", "--layout layout.json")
 def an_order_by_the_stamp():
     return flat("flat-20-llama-428-order-dcp")
 

@@ -71,12 +71,12 @@ def pissa():
     return adapts_as(model := trained(init_lora_weights="pissa")), computes_as(model)
 
 
-@advises("that PEFT cannot repeat", f"{WHOLE} --lora adapter {CONFIG}", "--lora merge")
+@advises("--lora merge gives a whole model", f"{WHOLE} --lora adapter {CONFIG}", "--lora merge")
 def fast_pissa():
     return computes_as(trained(init_lora_weights="pissa_niter_2"))
 
 
-@advises("so PEFT would not load it whole", f"{ALONE} {CONFIG} --model wrong", "--model base")
+@advises("Check --model, or keep the names with", f"{ALONE} {CONFIG} --model wrong", "--model base")
 def a_shallower_base():
     model = trained()
     config_like("base", num_hidden_layers=1)

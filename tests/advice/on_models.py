@@ -22,6 +22,7 @@ from tests.advice.scenario import (
 )
 from tests.support.common import (
     FIXTURES,
+    edit_json,
     language_model,
     randomize,
     read_folder,
@@ -44,7 +45,7 @@ def in_checkpoint(model):
     return computes_as(model)
 
 
-@advises(("Name the base model with --model", "No tokenizer was found"), BARE, "--model base")
+@advises(("Name the base model with --model", "Name a folder or Hub id that has one"), BARE, "--model base")
 def no_config():
     model = llama()
     with_tokenizer("base")
@@ -57,11 +58,11 @@ def no_tokenizer():
     return lambda: transformers.AutoTokenizer.from_pretrained("out")("every")
 
 
-@advises("has tokenizer settings but no vocabulary", WITH_BASE, f"--tokenizer {TOKENIZER}")
+@advises("Name the trained tokenizer with", WITH_BASE, f"--tokenizer {TOKENIZER}")
 def tokenizer_without_vocabulary():
     judge = in_checkpoint(llama())
     with_tokenizer("base")
-    shutil.copy(TOKENIZER / "tokenizer_config.json", "ckpt")
+    Path("ckpt/added_tokens.json").write_text('{"<tool>": 36}')
     return judge
 
 
@@ -99,7 +100,7 @@ def frozen_tensors():
     return computes_as(model)
 
 
-@advises("These are not the tensors of", WITH_BASE, "--rename ffn=mlp", "--names stored")
+@advises("match the names with --rename, leave", WITH_BASE, "--rename ffn=mlp", "--names stored")
 def other_names():
     model = llama()
     return computes_as(model), stored({name.replace("mlp", "ffn"): t for name, t in model.state_dict().items()})
@@ -130,7 +131,7 @@ def two_models():
     )
 
 
-@advises("Under these names", f"{WITH_BASE} --names stored", "--names hub")
+@advises("Leave out --names stored", f"{WITH_BASE} --names stored", "--names hub")
 def a_prefix_is_kept():
     stored(torch.nn.ModuleDict({"net": (model := llama())}).state_dict())
     return computes_as(model)
@@ -146,7 +147,9 @@ def fused_experts():
 @advises("and cannot follow it", WITH_BASE, "--names stored")
 def scales_of_fused_experts():
     (model := FAMILIES["qwen3_moe"]()).save_pretrained("base")
-    return stored(model.state_dict() | {"model.layers.0.mlp.experts.gate_up_proj_scale_inv": torch.ones(3, 1, 1)})
+    edit_json("base/config.json", quantization_config={"quant_method": "fp8"})
+    state, name = model.state_dict(), "model.layers.0.mlp.experts.gate_up_proj"
+    return stored(state | {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(3, 1, 1)})
 
 
 @advises(
@@ -161,7 +164,7 @@ def reward_model():
     )
 
 
-@advises("which a vocabulary of", WITH_WRONG, "--set-config pad_token_id=0")
+@advises("Correct it with --set-config pad_token_id", WITH_WRONG, "--set-config pad_token_id=0")
 def padding_beyond_the_vocabulary():
     judge = in_checkpoint(llama())
     config_like("base", vocab_size=99, pad_token_id=98)
@@ -175,7 +178,7 @@ def with_own_code(folder):
     )
 
 
-@advises("which was not found. Give --model", BARE, "--model code")
+@advises("Give --model a folder or Hub id that has it", BARE, "--model code")
 def absent_code():
     judge = stored(llama().state_dict())
     with_own_code("code")
@@ -190,7 +193,7 @@ def code_that_was_not_run():
     return judge
 
 
-@advises("and became infinite", f"{BARE} --dtype fp16", "--dtype bf16", "--keep-fp32 w.*")
+@advises("--keep-fp32 for them", f"{BARE} --dtype fp16", "--dtype bf16", "--keep-fp32 w.*")
 def overflow():
     judge = stored(state := {"w.weight": torch.full((2, 2), 1e6)})
     return holds({"w.weight": state["w.weight"].bfloat16()}), judge
@@ -235,7 +238,7 @@ def an_unknown_tensor():
     return judge, stored(state | {"extra.weight": torch.ones(2, 2)})
 
 
-@advises("If the head was frozen", WITH_BASE, "--fill-missing")
+@advises("If they were frozen", WITH_BASE, "--fill-missing")
 def a_frozen_head():
     state, judge = saved_by("meta-llama")
     stored(state, "whole")
@@ -243,6 +246,14 @@ def a_frozen_head():
     shutil.copytree("published", "base", dirs_exist_ok=True)
     stored({name: tensor for name, tensor in state.items() if name != "output.weight"})
     return judge
+
+
+@advises("If the head was tied", WITH_BASE, "--set-config tie_word_embeddings=true")
+def a_tied_head():
+    model = llama(tie_word_embeddings=True)
+    edit_json("base/config.json", tie_word_embeddings=False)
+    stored({name: tensor for name, tensor in model.state_dict().items() if name != "lm_head.weight"})
+    return computes_as(model)
 
 
 @advises("The run's blocks are of the kind", WITH_WRONG, "--model base")

@@ -9,7 +9,18 @@ import pytest
 import torch
 
 import fsdpconv
-from tests.support.common import CASES, assert_matches_case, assert_same, read_folder, save_dcp, snapshot
+from tests.advice.scenario import computes_as
+from tests.problems.cases import publish, tokenizer
+from tests.support.common import (
+    CASES,
+    assert_matches_case,
+    assert_same,
+    language_model,
+    read_folder,
+    save_config,
+    save_dcp,
+    snapshot,
+)
 
 
 def weights(step):
@@ -146,3 +157,41 @@ def test_a_trainers_safetensors_are_never_out():
     with pytest.raises(fsdpconv.OutputError, match="Did you forget OUT"):
         fsdpconv.average(["run/checkpoint-1", "run/checkpoint-2"], "other/checkpoint-2", overwrite=True)
     assert "order 2, 1" in fsdpconv.average(["run/checkpoint-2", "run/checkpoint-1"], "out", ema=0.5).warnings[0]
+
+
+def test_a_step_takes_the_config_and_the_tokenizer_of_its_run_ahead_of_the_bases():
+    publish(language_model())
+    model = language_model(rope_parameters={"rope_type": "default", "rope_theta": 3.0})
+    save_dcp(model.state_dict(), "run/checkpoints/step-10")
+    save_config(model, "run")
+    tokenizer(chat_template="RUN").save_pretrained("run")
+    fsdpconv.convert("run", "all", model="base", step="all")
+    fsdpconv.convert("run", "out", model="base", step="latest")
+    computes_as(model)()
+    assert Path("out/chat_template.jinja").read_text() == "RUN" and snapshot("out") == snapshot("all/step-10")
+
+
+@pytest.mark.parametrize("change", ["one value", "an older save", "dtype", "config", "names"])
+def test_a_result_is_skipped_only_while_its_step_and_the_options_are_the_same(change):
+    model, options = publish(language_model()), {"model": "base", "step": "all"}
+    other = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    other["lm_head.weight"][0, 0] += 1
+    save_dcp(other, "older")
+    save_dcp(model.state_dict(), "run/step-1")
+    fsdpconv.convert("run", "out", **options)
+    before = snapshot("out")
+    Path("run/step-1/__0_0.distcp").chmod(0o640)
+    assert [step.status for step in fsdpconv.convert("run", "out", **options).steps] == ["skipped"]
+    if change in ("one value", "an older save"):
+        shutil.rmtree("run/step-1")
+        save_dcp(other, "run/step-1") if change == "one value" else shutil.copytree("older", "run/step-1")
+    options |= {
+        "dtype": {"dtype": "bf16"},
+        "config": {"set_config": "rms_norm_eps=0.5"},
+        "names": {"rename": ["gate_proj=x", "up_proj=gate_proj", r"\.x\.=.up_proj."]},
+    }.get(change, {})
+    (step,) = fsdpconv.convert("run", "out", **options).steps
+    assert (step.status, step.code) == ("failed", "occupied") and snapshot("out") == before
+    assert fsdpconv.convert("run", "out", overwrite=True, **options).complete
+    fsdpconv.convert("run", "alone", **options | {"step": 1})
+    assert snapshot("out/step-1") == snapshot("alone")

@@ -68,7 +68,7 @@ def test_replicas_that_disagree_are_damage():
 
 
 def test_zeroed_shards_still_show_after_conversion():
-    fsdpconv.convert(CASES / "check-zeroed-shards/ckpt", "out")
+    fsdpconv.convert(CASES / "check-zeroed-shards/ckpt", "out", allow="zero-shard")
     assert kinds("out") == {("damage", "zero-shard")}
 
 
@@ -105,7 +105,10 @@ def test_generating_inside_summon_full_params_is_found_in_every_form(world, chan
                 save_dcp(model.state_dict(), folder)
 
     on_gloo(world, work)
-    fsdpconv.convert("named", "converted", dtype="bf16")
+    for source in ("flat", "named"):
+        converted = fsdpconv.convert(source, f"{source}-out", model="base", allow="summon-full-params")
+        assert any("summon_full_params" in warning for warning in converted.warnings) == writeback
+    fsdpconv.convert("named", "converted", dtype="bf16", allow="summon-full-params")
     shutil.copy("base/config.json", shutil.copytree("converted", "with-config"))
     for source in ("flat", "named", "converted", "with-config"):
         findings = [f for f in fsdpconv.check(source).findings if f.kind == "summon-full-params"]

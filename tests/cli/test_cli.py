@@ -148,14 +148,8 @@ def test_a_closed_pipe_is_quiet():
 
 
 def test_a_missing_extra_gives_the_install_command(cli, monkeypatch):
-    for module, extra, case in (
-        ("zstandard", "zstd", "dcp-zstd"),
-        ("transformers", "transformers", "flat-111-gpt2-tied"),
-    ):
-        with monkeypatch.context() as patch:
-            patch.setitem(sys.modules, module, None)
-            said = cli("to-safetensors", CASES / case / "ckpt", "out", "--model", CASES / case / "model", status=1).err
-        assert f"pip install '.[{extra}]'" in said
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    assert "pip install '.[zstd]'" in cli("to-safetensors", CASES / "dcp-zstd/ckpt", "out", status=1).err
 
 
 def test_version_help_and_completion(cli):

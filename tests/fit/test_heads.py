@@ -1,7 +1,5 @@
 """A model that was trained with another head than its base has."""
 
-import shlex
-
 import pytest
 import torch
 import transformers
@@ -38,7 +36,7 @@ def opened():
     ],
 )
 @pytest.mark.parametrize("sizes", [UNEQUAL, SQUARE], ids=["unequal", "square"])
-def test_the_config_becomes_that_of_the_trained_class(base, trained, changes, sizes, without_transformers):
+def test_the_config_becomes_that_of_the_trained_class(base, trained, changes, sizes):
     model = train(base, trained, sizes, **changes)
     result = fsdpconv.convert("ckpt", "out", model="base")
     assert not real_warnings(result) and result.verdict.startswith(f"{trained} opens this, with every")
@@ -52,12 +50,13 @@ def test_a_classifier_with_new_labels_keeps_its_class():
     assert opened().config.num_labels == 7
 
 
-def test_of_two_classes_the_usual_one_is_taken_and_the_advice_gives_the_other(cli):
-    model = train("BertForMaskedLM", "BertForMultipleChoice")
-    said = " ".join(cli("to-safetensors", "ckpt", "usual", "--model", "base").text.split())
-    assert read_json("usual/config.json")["architectures"] == ["BertForSequenceClassification"]
-    advice = said.partition("To choose, use ")[2].partition("'.")[0] + "'"
-    cli("to-safetensors", "ckpt", "out", "--model", "base", *shlex.split(advice))
+def test_two_classes_with_the_same_tensors_need_a_choice_whatever_the_path_says(cli):
+    model = train("BertForMaskedLM", "BertForMultipleChoice", folder="critic")
+    said = cli("to-safetensors", "critic", "out", "--model", "base", status=1).err
+    assert (
+        "BertForMultipleChoice" in said and """--set-config 'architectures=["BertForSequenceClassification"]'""" in said
+    )
+    fsdpconv.convert("critic", "out", model="base", set_config={"architectures": ["BertForMultipleChoice"]})
     with torch.no_grad():
         assert torch.equal(opened()(input_ids=IDS[None]).logits, model(input_ids=IDS[None]).logits)
 
@@ -66,7 +65,7 @@ def test_a_causal_model_without_its_head_is_not_taken_for_a_bare_one():
     model = small_model("LlamaForCausalLM")
     model.save_pretrained("base")
     save_dcp({name: tensor for name, tensor in model.state_dict().items() if name != "lm_head.weight"})
-    assert "lm_head.weight" in real_warnings(fsdpconv.convert("ckpt", "out", model="base"))[0]
+    assert "lm_head.weight" in real_warnings(fsdpconv.convert("ckpt", "out", model="base", allow="missing"))[0]
     assert read_json("out/config.json")["architectures"] == ["LlamaForCausalLM"]
 
 

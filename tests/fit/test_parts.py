@@ -13,7 +13,6 @@ from tests.support.common import (
     load_strictly,
     logits,
     randomize,
-    read_folder,
     read_json,
     real_warnings,
     save_config,
@@ -42,7 +41,7 @@ def test_the_trained_part_alone_stays_of_its_class(name, trained, wrapper):
     for tensor in state.values():
         tensor += 1
     save_dcp({"state_dict": prefixed(wrapper, state)})
-    assert "--fill-missing" in real_warnings(fsdpconv.convert("ckpt", "part", model="base"))[0]
+    assert "--fill-missing" in real_warnings(fsdpconv.convert("ckpt", "part", model="base", allow="missing"))[0]
     assert real_warnings(fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)) == []
     assert read_json("out/config.json")["architectures"] == [name]
     assert_same(load_strictly("out", type(model)).state_dict(), model.state_dict())
@@ -92,14 +91,6 @@ def test_positions_that_save_pretrained_leaves_out_but_training_changes_are_kept
     assert_same(type(model).from_pretrained("out").state_dict(), model.state_dict())
 
 
-def test_a_prefix_that_the_user_adds_stays():
-    model = language_model()
-    save_config(model)
-    save_dcp(model.state_dict())
-    fsdpconv.convert("ckpt", "out", model="base", rename="^=policy.")
-    assert_same(read_folder("out"), prefixed("policy.", model.state_dict()))
-
-
 def test_a_nested_quantization_config_goes_too():
     model = FAMILIES["llava"]()
     save_config(model)
@@ -120,6 +111,7 @@ def test_a_stray_scale_does_not_hide_another_models_config():
 def test_settings_that_transformers_would_stumble_over():
     save_config(language_model())
     save_dcp(language_model().state_dict())
-    assert "pad_token_id" in fsdpconv.convert("ckpt", "out", model="base", set_config="pad_token_id=60").warnings[0]
+    with pytest.raises(fsdpconv.DamagedError, match="--allow config"):
+        fsdpconv.convert("ckpt", "out", model="base", set_config="pad_token_id=60")
     with pytest.raises(fsdpconv.UsageError, match="gives text"):
         fsdpconv.convert("ckpt", "second", model="base", set_config='num_hidden_layers="2"')

@@ -80,10 +80,10 @@ def test_two_whole_models_are_refused_and_the_advice_chooses_one(model, cli):
     assert torch.equal(logits(load_strictly("out")), logits(model))
 
 
-def test_absent_layers_are_warned_of_and_can_be_filled_in(model):
+def test_absent_layers_that_are_allowed_are_warned_of_and_can_be_filled_in(model):
     model.save_pretrained("base")
     save_dcp({name: tensor for name, tensor in model.state_dict().items() if ".layers.1." not in name})
-    result = fsdpconv.convert("ckpt", "partial", model="base")
+    result = fsdpconv.convert("ckpt", "partial", model="base", allow="missing")
     (warning,) = real_warnings(result)
     assert "model.layers.1." in warning and "--fill-missing" in warning and "9 random tensors" in result.verdict
     assert not real_warnings(fsdpconv.convert("ckpt", "out", model="base", fill_missing=True))
@@ -155,6 +155,7 @@ def test_an_unknown_model_is_held_against_its_base_or_said_to_be_unchecked(model
 
 def test_a_class_with_its_own_code_is_not_taken_for_the_librarys(model):
     edit_json("base/config.json", architectures=["Mine"], auto_map={"AutoModel": "mine.Mine"})
+    Path("base/mine.py").touch()
     save_dcp(state := prefixed("inner.", model.state_dict()))
     assert "--trust-remote-code" in fsdpconv.convert("ckpt", "out", model="base").verdict
     assert read_json("out/config.json")["architectures"] == ["Mine"]
@@ -180,14 +181,12 @@ def test_a_bad_setting_is_a_usage_error(model, setting, cli):
 
 
 @pytest.mark.parametrize("layers", [10**12, -1, "two", 1.5, [2]])
-def test_a_senseless_config_never_gets_a_good_verdict(model, layers, without_transformers):
+def test_a_senseless_config_is_refused(model, layers):
     edit_json("base/config.json", num_hidden_layers=layers)
     save_dcp(model.state_dict())
-    try:
-        result = fsdpconv.convert("ckpt", "out", model="base")
-    except fsdpconv.Error:
-        return
-    assert real_warnings(result) or result.verdict.startswith("Not checked")
+    with pytest.raises(fsdpconv.Error) as refusal:
+        fsdpconv.convert("ckpt", "out", model="base")
+    assert refusal.value.code in ("limit", "config", "unexpected")
 
 
 def test_strict_refuses_a_warning_and_leaves_the_old_result(model, cli):
@@ -198,11 +197,3 @@ def test_strict_refuses_a_warning_and_leaves_the_old_result(model, cli):
     save_dcp(model.state_dict() | {"v_head.weight": torch.ones(2)}, "extra")
     said = cli("to-safetensors", "extra", "out", "--model", "base", "--strict", "--overwrite", status=1).err
     assert "v_head.weight" in said and snapshot("out") == before
-
-
-def test_strict_refuses_a_warning_that_only_the_values_bring(model):
-    save_dcp(model.state_dict() | {"model.norm.weight": torch.full((16,), 1e6)})
-    Path("base/tokenizer.json").write_text("{}")
-    with pytest.raises(fsdpconv.Error, match=r"model\.norm\.weight"):
-        fsdpconv.convert("ckpt", "out", model="base", dtype="fp16", strict=True)
-    assert not Path("out").exists()

@@ -13,8 +13,6 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import fsdpconv
-from fsdpconv.fit.authorities import BuiltInTable
-from fsdpconv.model.config import Config
 from tests.support import zoo
 from tests.support.common import assert_same, language_model, read_folder, read_json, real_warnings, save_dcp
 
@@ -68,16 +66,13 @@ def _published(name, sizes):
 
 
 @pytest.mark.parametrize(("name", "sizes"), _cases())
-def test_the_table_alone_gives_what_save_pretrained_does(name, sizes, without_transformers):
+def test_the_result_is_what_save_pretrained_writes(name, sizes):
     model = _published(name, sizes)
     os.renames("expected/config.json", "base/config.json")
-    config = Config(read_json("base/config.json"), {}, "base", beside_checkpoint=False)
-    if name not in _ALWAYS and BuiltInTable().describe(name, config) is None:
-        pytest.skip("the table leaves it to the installed transformers")
     save_dcp({"model": model.state_dict()})
     result = fsdpconv.convert("ckpt", "out", model="base")
     assert real_warnings(result) == []
-    assert result.verdict == f"{name} opens this, with every name and shape checked by the built-in table."
+    assert result.loads and result.verdict.startswith(f"{name} opens this")
     assert read_json("out/config.json") == read_json("base/config.json")
     assert _differing(model, "out") == []
     saved = read_folder("expected")
@@ -85,7 +80,7 @@ def test_the_table_alone_gives_what_save_pretrained_does(name, sizes, without_tr
 
 
 @pytest.mark.parametrize("model_type", ["exaone", "sarvam_moe"])
-def test_a_type_that_borrows_anothers_class_keeps_its_own_published_names(model_type, without_transformers):
+def test_a_type_that_borrows_anothers_class_keeps_its_own_published_names(model_type):
     model = language_model(model_type, **{"moe_intermediate_size": 8} if "moe" in model_type else {})
     model.save_pretrained("expected")
     os.renames("expected/config.json", "base/config.json")

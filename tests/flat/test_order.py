@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -48,9 +49,12 @@ def register_last(module, *names):
         module._modules[name] = module._modules.pop(name)
 
 
-def test_an_old_stamp_picks_llamas_old_order_with_a_warning(copy_case, cli):
+def test_an_old_stamp_picks_llamas_old_order_only_in_the_runs_own_config(copy_case, cli):
     copy_case(OLD_LLAMA)
-    assert "gate_proj, down_proj, up_proj" in cli("to-safetensors", "ckpt", "out", "--model", "model").err
+    assert "gate_proj, down_proj, up_proj" in cli("to-safetensors", "ckpt", "out", "--model", "model", status=1).err
+    shutil.copy("model/config.json", "ckpt")
+    cli("to-safetensors", "ckpt", "out")
+    assert_matches_case("out", OLD_LLAMA)
 
 
 @pytest.mark.parametrize("stamp", ["4.40.0", "4.31.0.dev0", None])
@@ -91,7 +95,7 @@ def test_gemma2_as_transformers_446_ordered_it():
     save_flat(model)
     assert_same(fsdpconv.load_state_dict("ranks", model="base"), model.state_dict())
     edit_json("base/config.json", transformers_version="4.46.3")
-    assert_same(fsdpconv.load_state_dict("dcp", model="base"), model.state_dict())
+    assert_same(fsdpconv.load_state_dict("dcp", model="base", allow="flat-order"), model.state_dict())
     edit_json("base/config.json", transformers_version="4.42.0")  # The published one, which any later run may use.
     with pytest.raises(fsdpconv.AmbiguousError, match="Gemma 2"):
         fsdpconv.load_state_dict("dcp", model="base")
@@ -209,7 +213,5 @@ def test_a_layout_replaces_transformers(copy_case, monkeypatch):
     copy_case(case := "flat-111-gpt2-tied")
     fsdpconv.inspect("ckpt", model="model", save_layout="layout.json")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(fsdpconv.UnsupportedError, match="--layout can replace"):
-        fsdpconv.convert("ckpt", "out", model="model")
     fsdpconv.convert("ckpt", "out", model="model", layout="layout.json")
     assert_matches_case("out", case)

@@ -162,7 +162,9 @@ def test_an_older_models_settings_do_not_stay_in_force(hub):
 
 def test_an_adapter_leaves_a_whole_model_in_place(hub):
     hub.branches["main"] |= snapshot("out")
-    said = push(hub, "--lora-alpha", "8", folder=CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1")
+    said = push(
+        hub, "--lora-alpha", "8", "--allow", "older-model", folder=CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1"
+    )
     assert "whole model" in said and {"adapter_model.safetensors", *snapshot("out")} <= hub.branches["main"].keys()
     del hub.branches["main"]["adapter_model.safetensors"], hub.branches["main"]["adapter_config.json"]
     push(hub, "--lora-alpha", "8", "--revision", "lora", folder=CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1")

@@ -90,7 +90,7 @@ def test_a_module_that_the_base_does_not_describe_is_refused(base, width, model)
     save_dcp(model.state_dict())
     with pytest.raises(fsdpconv.Error, match=r"SentenceTransformer\.save"):
         fsdpconv.convert("ckpt", "out", model=base)
-    fsdpconv.convert("ckpt", "without", model="bert", exclude="2.*")
+    fsdpconv.convert("ckpt", "without", model="bert", exclude="2.*", allow="modules")
     assert read_folder("without").keys() == read_folder("bert").keys()
     model.save("as-trained", create_model_card=False)
     fsdpconv.convert("ckpt", "out", model="as-trained")
@@ -141,4 +141,13 @@ def test_a_student_gets_its_own_modules_and_not_its_teachers(model):
     with pytest.raises(fsdpconv.AmbiguousError, match=r"--include 'student\.\*'"):
         fsdpconv.convert("ckpt", "out", model="base")
     assert fsdpconv.convert("ckpt", "out", model="base", include="student.*").warnings == []
+    assert torch.equal(embeddings("out"), embeddings(model))
+
+
+def test_a_module_that_the_checkpoint_lacks_is_taken_from_the_base_only_on_request(model):
+    model.save("as-trained", create_model_card=False)
+    save_dcp({name: tensor for name, tensor in model.state_dict().items() if not name.startswith("2.")})
+    with pytest.raises(fsdpconv.AmbiguousError, match="--fill-missing"):
+        fsdpconv.convert("ckpt", "out", model="as-trained")
+    fsdpconv.convert("ckpt", "out", model="as-trained", fill_missing=True)
     assert torch.equal(embeddings("out"), embeddings(model))

@@ -27,13 +27,13 @@ def model():
     return model
 
 
-def test_a_grown_vocabulary_is_warned_of_and_the_advice_brings_the_tokens(model):
+def test_a_grown_vocabulary_is_refused_and_the_advice_brings_the_tokens(model):
     trained = tokenizer(chat_template="trained")
     trained.add_tokens(["<tool>", "</tool>"])
     trained.save_pretrained("trained")
     model.resize_token_embeddings(39, mean_resizing=False)
     save_dcp(model.state_dict(), "grown")
-    (warning,) = fsdpconv.convert("grown", "lossy", model="base").warnings
+    (warning,) = fsdpconv.convert("grown", "lossy", model="base", allow="vocabulary").warnings
     assert "--tokenizer" in warning
     assert not fsdpconv.convert("grown", "out", model="base", tokenizer="trained").warnings
     found = transformers.AutoTokenizer.from_pretrained("out")
@@ -46,7 +46,7 @@ def test_a_grown_vocabulary_is_warned_of_and_the_advice_brings_the_tokens(model)
 def test_a_chosen_tokenizer_comes_before_the_runs_own_and_must_fit(model):
     tokenizer(30).save_pretrained("ckpt")
     tokenizer(50).save_pretrained("large")
-    (warning,) = fsdpconv.convert("ckpt", "out", model="base", tokenizer="large").warnings
+    (warning,) = fsdpconv.convert("ckpt", "out", model="base", tokenizer="large", allow="vocabulary").warnings
     assert "50 tokens" in warning and Path("out/tokenizer.json").read_text() == Path("large/tokenizer.json").read_text()
     Path("empty").mkdir()
     with pytest.raises(fsdpconv.SourceError, match="no tokenizer"):

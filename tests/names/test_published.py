@@ -48,10 +48,8 @@ def test_a_frozen_vision_tower_is_reported_and_can_be_filled_in():
         {name: t for name, t in model.state_dict().items() if "vision_tower" not in name}
         | {"value.weight": torch.ones(1, 2)}
     )
-    with pytest.raises(fsdpconv.UnsupportedError, match=r"vision_tower.vision_model.*value.weight.*--exclude"):
+    with pytest.raises(fsdpconv.DamagedError, match=r"vision_tower.vision_model.*--fill-missing"):
         fsdpconv.convert("ckpt", "partial", model="republished")
-    warnings = fsdpconv.convert("ckpt", "partial", model="republished", exclude="value.*").warnings
-    assert "vision_tower.vision_model" in warnings[0] and "--fill-missing" in warnings[0]
     fsdpconv.convert("ckpt", "out", model="republished", fill_missing=True, exclude="value.*")
     assert_same(read_folder("out"), published)
 

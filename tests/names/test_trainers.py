@@ -44,7 +44,7 @@ def assert_computes_as(folder, source="ckpt", **options):
 
 
 @pytest.mark.parametrize("fixture", sorted(path.name for path in TRAINERS.iterdir()))
-def test_the_result_computes_what_the_trainers_model_did(fixture, without_transformers):
+def test_the_result_computes_what_the_trainers_model_did(fixture):
     save_dcp({"model": state_of(TRAINERS / fixture)})
     assert_computes_as(TRAINERS / fixture)
     assert fixture.startswith(fsdpconv.inspect("ckpt").trainer.lower())
@@ -195,7 +195,7 @@ def follow_advice(source, model):
         try:
             return fsdpconv.convert(source, "out", model=model, set_config=settings), settings
         except fsdpconv.DamagedError as error:
-            settings += shlex.split(re.search(r"--set-config (.+)\.$", str(error))[1])
+            settings += shlex.split(re.search(r"--set-config (.+?)\.( To go on|$)", str(error))[1])
     raise AssertionError(f"still refused with {settings}")
 
 

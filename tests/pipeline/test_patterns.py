@@ -46,7 +46,11 @@ def test_patterns_also_reach_the_published_names():
     published = publish(model)
     save_dcp(model.state_dict())
     found = fsdpconv.load_state_dict(
-        "ckpt", model="published", include="*.0.block_sparse_moe.experts.2.*", rename="^.*experts=e"
+        "ckpt",
+        model="published",
+        include="*.0.block_sparse_moe.experts.2.*",
+        rename="^.*experts=e",
+        allow=["missing", "names"],
     )
     assert_same(
         found,

@@ -39,7 +39,7 @@ def test_a_file_from_another_save_is_refused(copy_case, cli):
         ["to-safetensors", "ckpt", "out", "--dry-run"],
         ["inspect", "ckpt"],
     ):
-        assert "__1_0.distcp does not hold" in cli(*command, status=1).text
+        assert "__1_0.distcp does not hold" in cli(*command, "--allow", "mixed-saves", status=1).text
     assert not Path("out").exists()
 
 
@@ -71,7 +71,8 @@ def test_damage_to_the_optimizer_alone_spares_the_weights(cli):
     os.truncate("ckpt/__0_0.distcp", 100_000)
     assert "truncated" in cli("to-safetensors", "ckpt", "out").err
     assert_same(read_folder("out"), weights)
-    cli("inspect", "ckpt", status=1)
+    assert "truncated" in cli("inspect", "ckpt").err
+    cli("inspect", "ckpt", "--key", "optimizer", status=1)
 
 
 def test_inspect_shows_what_is_left_of_a_damaged_checkpoint(cli):

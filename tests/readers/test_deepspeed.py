@@ -93,7 +93,8 @@ def test_fp32_weights_that_are_not_the_model_files(copy_case):
     for tensor in state["module"].values():
         tensor.add_(1)
     torch.save({key: state[key] for key in ("module", "param_shapes", "mp_world_size")}, model_file)
-    assert str(model_file) in real_warnings(fsdpconv.convert("ckpt", "out", model="model"))[0]
+    with pytest.raises(fsdpconv.DamagedError, match=f"{model_file} as SRC.*--allow master-weights"):
+        fsdpconv.convert("ckpt", "out", model="model")
     assert real_warnings(fsdpconv.convert(model_file, "advised", model="model")) == []
 
 

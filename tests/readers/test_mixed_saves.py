@@ -32,10 +32,10 @@ def swap(first, second):
     os.rename("spare", second)
 
 
-def test_an_unfinished_later_save_is_warned_of():
+def test_an_unfinished_later_save_is_refused():
     save_dcp({"fc.weight": torch.rand(2, 2)})
     Path("ckpt/.metadata.tmp").touch()
-    assert "from another save" in fsdpconv.convert("ckpt", "out").warnings[0]
+    assert fsdpconv.inspect("ckpt").codes == ["mixed-saves"]
 
 
 def test_ranks_whose_metadata_disagrees(copy_case):

@@ -29,7 +29,7 @@ def kernel(request, monkeypatch):
     native = kernels.native
     if native is None and request.param != "numpy":
         pytest.skip("the C extension was not built")
-    portable = native and SimpleNamespace(cast=lambda *arguments: native.cast(*arguments, True), copy=native.copy)
+    portable = native and SimpleNamespace(**vars(native) | {"cast": lambda *arguments: native.cast(*arguments, True)})
     monkeypatch.setattr(kernels, "native", {"native": native, "portable": portable, "numpy": None}[request.param])
 
 
@@ -72,8 +72,8 @@ def test_what_must_not_be_cast_is_not():
 def test_only_a_finite_value_that_overflows_is_reported(kernel):
     values = {"large": [1.0, -65520.0], "largest": [65519.0], "infinite": [float("inf"), float("nan")]}
     torch.save({name: torch.tensor(numbers * 2000) for name, numbers in values.items()}, "w.pt")
-    overflows = [warning for warning in fsdpconv.convert("w.pt", "out", dtype="fp16").warnings if "overflow" in warning]
-    assert len(overflows) == 1 and "in large." in overflows[0]
+    with pytest.raises(fsdpconv.UnsupportedError, match=r"infinite in large\. "):
+        fsdpconv.convert("w.pt", "out", dtype="fp16")
 
 
 def test_strided_copies_equal_torchs(kernel):

@@ -102,7 +102,8 @@ def test_an_untrained_adapter_is_sound_but_its_merge_is_warned_of():
     base = language_model()
     base.save_pretrained("base")
     save_dcp(peft.get_peft_model(base, peft.LoraConfig(target_modules=QV)).state_dict())
-    assert fsdpconv.check("ckpt", model="base").findings == []
+    assert fsdpconv.check("ckpt", model="base", lora_alpha=8).findings == []
+    assert fsdpconv.check("ckpt", model="base").codes == ["no-alpha"]
     assert "equal the base" in fsdpconv.convert("ckpt", "out", lora_alpha=8).warnings[0]
 
 

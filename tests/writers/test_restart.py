@@ -111,7 +111,7 @@ def test_an_overflow_in_a_kept_shard_is_still_reported():
     options = {"dtype": "fp16", "max_shard_size": 200, "resume": True}
     with pytest.raises(KeyboardInterrupt):
         fsdpconv.convert("w.pt", "out", progress=interrupt, **options)
-    result = fsdpconv.convert("w.pt", "out", **options)
+    result = fsdpconv.convert("w.pt", "out", allow="overflow", **options)
     assert "Kept 2" in result.notes[0] and "overflow" in result.warnings[-1]
 
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fsdpconv.errors import DamagedError
 from fsdpconv.model.config import Config
-from fsdpconv.names.settings import Pair, Words, hold_settings, refuse_differences, unsupported
+from fsdpconv.names.settings import Pair, Words, hold_settings, report_differences, unsupported
 from fsdpconv.names.trainer import Attention, Run
 
 Settings = Mapping[str, Any]
@@ -46,9 +45,9 @@ def hold_settings_against_config(run: Run) -> None:
     groups = "num_query_groups" if settings.get("group_query_attention", True) else "num_attention_heads"
     epsilon = "norm_epsilon" if "norm_epsilon" in settings else "layernorm_epsilon"
     hold_settings(run, Words("num_attention_heads", groups, "kv_channels", "rotary_base", epsilon, "vocab_size"))
-    refuse_differences(_layers(settings, config), config)
+    report_differences(_layers(settings, config), run)
     if config.model_type in _ROUTERS and (settings.get("num_experts") or settings.get("num_moe_experts")):
-        refuse_differences(_router(settings, config), config)
+        report_differences(_router(settings, config), run)
     _hold_rope_scaling(run)
 
 
@@ -130,23 +129,18 @@ def _routing(settings: Settings, scoring: str, stated: dict[str, Any]) -> Iterat
 
 
 def _hold_rope_scaling(run: Run) -> None:
-    """A config may well stretch a model further than it was trained, so that is only warned of."""
     fields = run.config.fields
     field = "rope_parameters" if isinstance(fields.get("rope_parameters"), dict) else "rope_scaling"
     stated = fields[field] if isinstance(fields.get(field), dict) else {}
     kind = stated.get("rope_type") or stated.get("type") or "default"
-    if scaling := _rope_scaling(run.settings):
+    unscaled = ("use_rope_scaling", {"rope_type": "default"}) if run.settings.get("use_rope_scaling") is False else None
+    if scaling := _rope_scaling(run.settings) or unscaled:
         setting, trained = scaling
-        if (kind, stated.get("factor")) != (trained["rope_type"], trained["factor"]):
+        if kind != trained["rope_type"] or (kind != "default" and stated.get("factor") != trained["factor"]):
             theta = {"rope_theta": stated["rope_theta"]} if "rope_theta" in stated else {}
-            raise DamagedError(
-                Pair(setting, run.settings[setting], field, stated, trained | theta).describe(run.config)
+            run.problems.append(
+                Pair(setting, run.settings[setting], field, stated, trained | theta).problem(run.config)
             )
-    elif kind != "default" and run.settings.get("use_rope_scaling") is False:
-        run.cautions.append(
-            f"The run did not scale RoPE, but config.json from {run.config.origin} does ({kind}), so the outputs "
-            "differ from those in training."
-        )
 
 
 def _rope_scaling(settings: Settings) -> tuple[str, dict[str, Any]] | None:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, Error, truncated
 from fsdpconv.readers.checkpoint import contained
 from fsdpconv.readers.format import Candidate
@@ -51,7 +52,8 @@ class DcpFiles:
         return DamagedError(
             f"{self._candidate} is incomplete: {some(sorted(names, key=natural))} "
             f"{'is' if len(names) == 1 else 'are'} missing. If each node saved to its own disk, pass every node's "
-            "folder as SRC. Otherwise copy the checkpoint again; without every file, those shards are lost."
+            "folder as SRC. Otherwise copy the checkpoint again; without every file, those shards are lost.",
+            Code.INCOMPLETE,
         )
 
     @staticmethod

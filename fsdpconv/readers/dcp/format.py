@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from fsdpconv import limits
+from fsdpconv.codes import Code
 from fsdpconv.containers import unpickler
 from fsdpconv.containers.pickle_guard import Incomplete, end_of
 from fsdpconv.errors import DamagedError, parsing, truncated
@@ -24,6 +25,7 @@ _UNFINISHED_METADATA = ".metadata.tmp"
 _RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
 _WORTH_SCANNING = 256 << 10
 _LARGE_METADATA = 64 << 20
+_MUCH_NEWER_SECONDS = 1800
 
 
 def _claim(folder: Place, names: list[str]) -> list[Candidate]:
@@ -37,7 +39,7 @@ def _is_metadata(name: str) -> bool:
 
 def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     files = DcpFiles(candidate)
-    names = _metadata_names(candidate, files, notes)
+    names = _metadata_names(candidate, files)
     table = Table(files, f".metadata in {candidate}")
     with unpickler.collector_paused():
         for name in names:
@@ -49,7 +51,13 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
                 table.add(fields)
             del fields
         with parsing(table.label):
-            checkpoint = table.build(notes)
+            checkpoint = table.build()
+    if sign := _sign_of_another_save(files, names, table):
+        notes.report(
+            Code.MIXED_SAVES,
+            f"In {candidate}, {sign}. A later save may have overwritten files and died, leaving a mix of two steps.",
+            "Use another checkpoint. A slow copy, or a complete save over an older one, can leave the same signs.",
+        )
     if names == [_METADATA]:
         unused = [name for name in files.places if name.endswith(".distcp") and name not in table.ends]
         if unused:
@@ -59,19 +67,30 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     return checkpoint
 
 
-def _metadata_names(candidate: Candidate, files: DcpFiles, notes: Notes) -> list[str]:
+def _metadata_names(candidate: Candidate, files: DcpFiles) -> list[str]:
     per_rank = sorted(filter(_RANK_METADATA.fullmatch, files.places), key=natural)
     names = [_METADATA] if _METADATA in files.places else per_rank
     if not names:
         raise DamagedError(
             f"{candidate} has .distcp files but no .metadata. That file is hidden, so `cp *`, `scp dir/*` and some "
             "uploads skip it, and only rank 0's node has it: copy it from there. If the job died before writing it, "
-            "the tensors' names and positions are lost."
+            "the tensors' names and positions are lost.",
+            Code.INCOMPLETE,
         )
-    leftovers = [name for name in (_UNFINISHED_METADATA, *per_rank) if name in files.places and name not in names]
-    if leftovers:
-        notes.warn(f"{candidate} also holds {some(leftovers)} from another save, which may have overwritten files.")
     return names
+
+
+def _sign_of_another_save(files: DcpFiles, metadata: list[str], table: Table) -> str | None:
+    """Each file has right CRCs of its own, so those do not show it."""
+    if leftovers := [name for name in files.places if _is_metadata(name) and name not in metadata]:
+        return f"another save has left {some(sorted(leftovers, key=natural))} beside {metadata[0]}"
+    if table.overgrown:
+        return f"{some(table.overgrown)} {'is' if len(table.overgrown) == 1 else 'are'} longer than .metadata says"
+    # A save writes its metadata last.
+    listed = max(files.require(name).written_at or 0 for name in metadata)
+    if listed and (newer := table.written_after(listed + _MUCH_NEWER_SECONDS)):
+        return f"{some(sorted(newer, key=natural))} changed over half an hour after .metadata"
+    return None
 
 
 def _absent_rank_metadata(candidate: Candidate, files: DcpFiles, present: list[str]) -> list[str]:

@@ -10,7 +10,6 @@ from fsdpconv.containers.safetensors_file import has_safetensors_magic
 from fsdpconv.containers.torch_tensors import dtype_named, naturals
 from fsdpconv.containers.unpickler import Record, kind_of
 from fsdpconv.errors import DamagedError, Error, UnsupportedError, parsing
-from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Position, Value, dotted
 from fsdpconv.readers.dcp.chunks import ChunkHeaders, CompressedChunk, SafetensorsChunk, ZipChunk, open_item
 from fsdpconv.readers.dcp.files import DcpFiles, rank_of
@@ -22,7 +21,6 @@ from fsdpconv.tensors.boxes import Box
 from fsdpconv.tensors.copies import merge_replicas
 from fsdpconv.tensors.dtypes import U8, DType
 from fsdpconv.tensors.lazy import Deferred, LazyTensor, Shape, Unreadable
-from fsdpconv.text import size
 
 _INCOMPLETE = "The save was incomplete or mixes two runs, and the absent values are lost."
 _LARGEST_VALUE = 1 << 30
@@ -52,6 +50,8 @@ class Table:
         self._opened: dict[str, tuple[File | None, int | None]] = {}
         self._faults: dict[str, Error] = {}
         self.ends: dict[str, int] = {}
+        self.overgrown: list[str] = []
+        """The files that are longer than the metadata says."""
 
     def _shared(self, numbers: Shape) -> Shape:
         """Stored once, however many chunks have them."""
@@ -100,7 +100,7 @@ class Table:
                     path = tuple(Position(step) if isinstance(step, int) else step for step in path)
                 self._paths.setdefault(name, path)
 
-    def build(self, notes: Notes) -> Checkpoint:
+    def build(self) -> Checkpoint:
         self._open_files()
         checkpoint = Checkpoint("dcp", files=len(self.ends), ordered=bool(self._paths))
         ranks = [rank for _, rank in self._opened.values() if rank is not None]
@@ -124,11 +124,21 @@ class Table:
         for name, (file, _) in self._opened.items():
             if name in self._faults:
                 checkpoint.partial_damage.append(self._faults[name])
-            elif file and file.size > self.ends[name] and not has_safetensors_magic(file):
-                notes.warn(
-                    f"{file} is {size(file.size - self.ends[name])} longer than .metadata says; it may be stale."
-                )
+            elif file and file.size > self.ends[name] and not self._holds_safetensors(name, file):
+                self.overgrown.append(name)
         return checkpoint
+
+    def written_after(self, time: float) -> list[str]:
+        return [name for name, (file, _) in self._opened.items() if file and (file.written_at or 0) > time]
+
+    def _holds_safetensors(self, file_name: str, file: File) -> bool:
+        """.metadata does not say where those end. They follow the file's other values."""
+        for name, descriptions in self._described.items():
+            for description in descriptions:
+                for home, offset, _, _ in description.items.of(name).values():
+                    if home == file_name:
+                        return has_safetensors_magic(file, offset)
+        return has_safetensors_magic(file)
 
     def _open_files(self) -> None:
         self._opened = {name: (self._files.open(name), rank_of(name)) for name in self.ends}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fsdpconv import limits
+from fsdpconv.codes import Code
 from fsdpconv.containers.torch_file import TorchFile, open_torch_file
 from fsdpconv.containers.torch_tensors import is_tensor, plain_tensor
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
@@ -59,7 +60,8 @@ class TagFolder:
             raise DamagedError(
                 f"{self.candidate} is incomplete: the *_{kind}_states.pt of {rank_list(absent)} of {world} is missing, "
                 "and ZeRO keeps a part of the weights in each. If each node saved to its own disk, pass every node's "
-                f"folder as SRC. Otherwise those parts are lost.{fallback}"
+                f"folder as SRC. Otherwise those parts are lost.{fallback}",
+                Code.INCOMPLETE,
             )
         if surplus := files.keys() - range(world):
             raise DamagedError(

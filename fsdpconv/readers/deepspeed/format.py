@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.torch_file import open_torch_file
 from fsdpconv.containers.torch_tensors import is_tensor, naturals, plain_tensor
 from fsdpconv.containers.unpickler import collector_paused
@@ -46,7 +47,8 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     if 0 not in folder.models:
         raise DamagedError(
             f"{candidate} is incomplete: the *_model_states.pt of rank 0 is missing, and only that names the weights "
-            "in ZeRO's partitions. If each node saved to its own disk, pass every node's folder as SRC."
+            "in ZeRO's partitions. If each node saved to its own disk, pass every node's folder as SRC.",
+            Code.INCOMPLETE,
         )
     with collector_paused(), parsing(candidate):
         model = StateFile(folder.models[0])
@@ -115,19 +117,24 @@ def _hold_against_model_file(masters: Tensors, working: Tensors, folder: TagFold
     if agreeing and others:
         raise DamagedError(
             f"The fp32 weights of {rank_list(others)} in {folder.candidate} are not those of its model file, so the "
-            f"files are from different runs or steps. {advice}"
+            f"files are from different runs or steps. {advice}",
+            Code.MIXED_RANKS,
         )
     if others:
-        notes.warn(
-            f"The fp32 weights in {folder.candidate}, which were taken, are not those of its model file: the "
-            f"optimizer's files are older, or other weights such as an average were swapped in. {advice}"
+        notes.report(
+            Code.MASTER_WEIGHTS,
+            f"The fp32 weights in {folder.candidate} are not those of its model file: the optimizer's files are "
+            "older, or other weights such as an average were swapped in.",
+            advice,
         )
 
 
 def _universal(folder: Place, name: str, shape: Shape) -> LazyTensor:
     place = folder / contained(name, folder.parent) / "fp32.pt"
     if not place.is_file():
-        raise DamagedError(f"The universal checkpoint is incomplete: {place} is missing. Run ds_to_universal again.")
+        raise DamagedError(
+            f"The universal checkpoint is incomplete: {place} is missing. Run ds_to_universal again.", Code.INCOMPLETE
+        )
     source = open_torch_file(place.open())
     tensor = plain_tensor(source.root["param"] if isinstance(source.root, dict) else source.root, source, name)
     # From stage 3 it is flat, and may be padded.

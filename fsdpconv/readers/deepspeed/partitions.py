@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.torch_tensors import is_tensor, naturals
 from fsdpconv.errors import DamagedError
 from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
@@ -86,7 +87,8 @@ def require_one_step(partitions: Sequence[Partition], folder: TagFolder) -> None
         raise DamagedError(
             f"The optim_states files in {folder.candidate} are from different steps: rank {first} is at step "
             f"{steps[first]:g}, and {rank_list(others)} at step {steps[others[0]]:g}. The job probably died while "
-            "overwriting them; use a tag whose files are all from one step."
+            "overwriting them; use a tag whose files are all from one step.",
+            Code.MIXED_RANKS,
         )
 
 

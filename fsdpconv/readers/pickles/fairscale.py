@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.torch_tensors import naturals
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.readers.checkpoint import Checkpoint
@@ -42,7 +43,8 @@ def _require_every_slice(name: str, flat: LazyTensor, total: int, paddings: list
     if flat.numel < total:
         raise DamagedError(
             f"The checkpoint is incomplete: {files} of {-(-total // length)} shard files found, and the others are "
-            f"missing. Copy them from their nodes; without them, those slices are lost. {SAVE_PROPERLY}"
+            f"missing. Copy them from their nodes; without them, those slices are lost. {SAVE_PROPERLY}",
+            Code.INCOMPLETE,
         )
     if paddings != [min(length, max(0, (rank + 1) * length - total)) for rank in range(files)]:
         raise DamagedError(f"The padding of {name} does not fit: the files are misnumbered, or of different runs.")

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.unpickler import collector_paused
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.notes import Notes
@@ -47,7 +48,8 @@ def _files(candidate: Candidate) -> list[list[Place]]:
     if absent:
         raise DamagedError(
             f"{candidate} is incomplete: pp_{absent[0]:02}/tp_00/sdp_{absent[1]:02}.pt is missing. If each node saved "
-            "to its own disk, pass every node's folder as SRC. Otherwise those shards are lost."
+            "to its own disk, pass every node's folder as SRC. Otherwise those shards are lost.",
+            Code.INCOMPLETE,
         )
     return [[found[stage, rank] for rank in range(ranks)] for stage in range(stages)]
 

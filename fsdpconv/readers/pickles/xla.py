@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.torch_tensors import naturals
 from fsdpconv.errors import DamagedError
 from fsdpconv.readers.checkpoint import Checkpoint
@@ -37,7 +38,8 @@ def restore(tensors: Tensors, ranks: list[dict[str, Any]], checkpoint: Checkpoin
     if absent := set(range(min(world, len(ranks) + 4096))) - set(numbers):
         raise DamagedError(
             f"The checkpoint is incomplete: {len(ranks)} of {world} rank files found; missing: {rank_list(absent)}. "
-            "Copy them from their hosts; without them, those slices are lost."
+            "Copy them from their hosts; without them, those slices are lost.",
+            Code.INCOMPLETE,
         )
     result: Tensors = {}
     for prefix, shards in ranks[0]["shard_info"].items():

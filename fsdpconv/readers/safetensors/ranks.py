@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 from fsdpconv import limits
+from fsdpconv.codes import Code
 from fsdpconv.containers.safetensors_file import open_safetensors
 from fsdpconv.errors import DamagedError, parsing
 from fsdpconv.notes import Notes
@@ -62,7 +63,9 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     is_whole = not any(isinstance(tensor, Unreadable) for tensor in checkpoint.tensors.values())
     excused = silent if is_whole else set()
     if absent := _absent(present, checkpoint.ranks, series.pop(), every_rank_shares, excused):
-        checkpoint.problems.append(DamagedError(f"{candidate} is incomplete; missing: {some(absent)}. {_ADVICE}"))
+        checkpoint.problems.append(
+            DamagedError(f"{candidate} is incomplete; missing: {some(absent)}. {_ADVICE}", Code.INCOMPLETE)
+        )
     elif silent:
         ranks = rank_list([shard - 1 for shard in silent])
         checkpoint.doubts.append(f"There is no file of {ranks}: it had nothing to write, or whole tensors are lost.")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, Error, parsing
 from fsdpconv.readers.checkpoint import Checkpoint, contained, dotted
 from fsdpconv.readers.format import Candidate, Format
@@ -68,7 +69,8 @@ def resolve_series(candidate: Candidate) -> Series:
 def _lost_files(names: list[str], where: object) -> DamagedError:
     return DamagedError(
         f"{where} is incomplete: {some(names)} {'is' if len(names) == 1 else 'are'} missing. Copy what is missing "
-        "from where the checkpoint was saved; without it, those weights are lost."
+        "from where the checkpoint was saved; without it, those weights are lost.",
+        Code.INCOMPLETE,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fsdpconv import limits
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import open_each
@@ -89,7 +90,8 @@ def _number_by_metadata(files: list[RankFile]) -> int:
                     raise DamagedError(
                         f"{first.place} and {file.place} are from different runs: {dotted(path)} is {expected} in "
                         f"the first, and {scheme} in the second. Keep each run's files in a folder of their own; "
-                        "a file that another run overwrote is lost."
+                        "a file that another run overwrote is lost.",
+                        Code.MIXED_RANKS,
                     )
         for membership in file.memberships():
             file.rank, world = membership.rank, max(world, membership.world)
@@ -112,9 +114,11 @@ def _join_shards(name: str, found: list[tuple[int, LazyTensor | LocalShards]], n
     if errors:
         return Unreadable(first.dtype, first.shape, errors[0])
     if first.order_in_doubt:
-        notes.warn(
-            "These DTensors are cut twice along one dimension by a torch older than 2.5. They are joined as their "
-            "placements say, but FSDP2 with tensor parallelism then stored rows in another order. Test the model."
+        notes.report(
+            Code.ROW_ORDER,
+            "These DTensors are cut twice along one dimension by a torch older than 2.5. With FSDP2 over tensor "
+            "parallelism, such a torch stored rows in another order than the placements say.",
+            "Load the files in the training job, and save them with torch 2.5 or later.",
         )
     advice = f"The absent values are lost. {_SAVE_EVERY_RANK}"
     if first.is_one_expert_group:
@@ -168,7 +172,10 @@ def _missing_ranks(checkpoint: Checkpoint, files: list[RankFile], notes: Notes) 
     # A rank on no mesh that we have seen is another pipeline stage, with tensors of its own.
     accounted_for = None in groups or absent <= frozenset().union(*filter(None, groups))
     if accounted_for and not any(isinstance(tensor, Unreadable) for tensor in checkpoint.tensors.values()):
-        notes.warn(f"No file of {rank_list(absent)} was found, but the others hold all of every tensor that they name.")
+        notes.report(
+            Code.ABSENT_RANK,
+            f"No file of {rank_list(absent)} was found, but the others hold all of every tensor that they name.",
+        )
         return []
     return [_incomplete(files, absent, checkpoint.ranks or 0)]
 
@@ -190,7 +197,8 @@ def _incomplete(files: list[RankFile], absent: set[int], world: int) -> Error:
     return DamagedError(
         f"The checkpoint is incomplete: {len(files)} of {world} rank files found ({some(f.place for f in files)}); "
         f"missing: {rank_list(absent)}. If each node saved to its own disk, pass every node's folder as SRC. If the "
-        f"files were never written, their shards are lost. {_SAVE_EVERY_RANK}"
+        f"files were never written, their shards are lost. {_SAVE_EVERY_RANK}",
+        Code.INCOMPLETE,
     )
 
 
@@ -204,7 +212,8 @@ def _mixed_steps(checkpoint: Checkpoint) -> list[Error]:
                 return [
                     DamagedError(
                         f"The rank files are from different steps: {dotted(path)} is {some(seen.values())}. The job "
-                        "probably died while overwriting them; use a checkpoint whose files are all from one step."
+                        "probably died while overwriting them; use a checkpoint whose files are all from one step.",
+                        Code.MIXED_RANKS,
                     )
                 ]
     return []

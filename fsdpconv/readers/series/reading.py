@@ -34,14 +34,14 @@ def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankF
     # DeepSpeed numbers its model file even where there is only one, and then says so in it.
     is_only_slice = ("mp_world_size",) in checkpoint.values and checkpoint.values["mp_world_size",].load() == 1
     if len(places) == 1 and names_a_rank(places[0]) and _stands_alone(files[0]) and not is_only_slice:
-        notes.warn(f"{places[0]} is one rank's file. If it holds only shards or a pipeline stage, so does the result.")
+        checkpoint.doubts.append(
+            f"{places[0]} is one rank's file. If it holds only shards or a pipeline stage, so does the result."
+        )
     elif len(places) == 1 and siblings and _has_other_values(siblings[0], files[0], load):
-        doubt = (
+        checkpoint.doubts.append(
             f"{siblings[0]} holds other values under the same names as {places[0]}. If they are the shards of one "
             "model, and no steps or epochs, the result is only a part of it."
         )
-        notes.tell(doubt)
-        checkpoint.doubts.append(doubt)
     return checkpoint
 
 

@@ -67,14 +67,9 @@ class AdaptedModel:
         return {source: name for name in self._outlines.tensors for source in self._outlines.sources_of(name)}
 
     @cached_property
-    def shapes(self) -> dict[str, Shape | None]:
-        """Of every tensor, in order. None where it is not certain."""
-        parameters, outlines = self.architecture.parameters, self._outlines
-        certain = {name for name, each in parameters.items() if each.sizes == each.outline().shape}
-        return {
-            name: tensor.shape if certain.issuperset(outlines.sources_of(name)) else None
-            for name, tensor in outlines.tensors.items()
-        }
+    def shapes(self) -> dict[str, Shape]:
+        """Of every tensor, in order."""
+        return {name: tensor.shape for name, tensor in self._outlines.tensors.items()}
 
     @cached_property
     def modules(self) -> set[str]:

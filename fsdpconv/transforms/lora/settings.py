@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fsdpconv import jsonfile
+from fsdpconv.codes import Code
 from fsdpconv.containers.safetensors_file import open_safetensors
 from fsdpconv.errors import AmbiguousError, DamagedError
 from fsdpconv.model.side_files import Folder
@@ -65,7 +66,8 @@ class Settings:
             raise AmbiguousError(
                 "This checkpoint holds LoRA weights, but their alpha is not stored in them, and a wrong one gives a "
                 "wrong model. Pass the training run's value with --lora-alpha, or its adapter_config.json with "
-                "--lora-config. --lora keep writes the tensors as they are."
+                "--lora-config. --lora keep writes the tensors as they are.",
+                Code.NO_ALPHA,
             )
         is_flag = type(self.fields.get("use_rslora") or False) is bool
         if type(alpha) not in (int, float) or not math.isfinite(alpha) or not is_flag:

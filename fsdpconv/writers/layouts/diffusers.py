@@ -4,11 +4,8 @@ import json
 import re
 from typing import Any
 
-from fsdpconv.companions.collection import config_file
-from fsdpconv.companions.file import Companions
-from fsdpconv.model import pipelines
+from fsdpconv.codes import Code
 from fsdpconv.model.config import Library
-from fsdpconv.model.side_files import CONFIG
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.text import some
@@ -30,21 +27,12 @@ def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[Plann
     return shards_and_index(DIFFUSERS_STEM, weights.tensors, max_shard_size)
 
 
-def _companions(weights: Weights, job: Job) -> Companions:
-    assert weights.config is not None
-    return {CONFIG: config_file(weights.config, job.folders)}
-
-
-def is_in_pipeline(job: Job) -> bool:
-    return job.base is not None and pipelines.is_pipeline(job.base.folder.parent)
-
-
 def lora_prefix(weights: Weights, job: Job) -> str | None:
     """What load_lora_weights calls the model; None if it loads nothing into such a one, as with a VAE or T5."""
     config = weights.config
     if config and _applies(weights):
         return next((prefix for word, prefix in _DENOISERS.items() if word in config.class_name), None)
-    name = job.base.folder.name if job.base and is_in_pipeline(job) else ""
+    name = job.base.folder.name if job.base and job.is_in_pipeline else ""
     return name if config and config.model_type.startswith("clip") and _TEXT_ENCODER.fullmatch(name) else None
 
 
@@ -52,12 +40,13 @@ def lora_file(weights: Weights, settings: dict[str, Any], component: str, job: J
     """Without the settings in its header, diffusers would take alpha to equal the rank."""
     tensors = {f"{component}.{name.removeprefix(PREFIX)}": tensor for name, tensor in weights.tensors.items()}
     if others := [name for name in tensors if "lora" not in name]:
-        job.notes.warn(
+        job.notes.report(
+            Code.FEW_LOADERS,
             f"load_lora_weights takes LoRA alone, and this adapter also has {some(others, 2)}. Open it with "
-            "PeftModel.from_pretrained, or use --lora merge."
+            "PeftModel.from_pretrained, or use --lora merge.",
         )
     packed = {f"{component}.{key}": value for key, value in settings.items()}
     return one_file(DIFFUSERS_FILE, tensors, {DIFFUSERS_METADATA: json.dumps(packed, sort_keys=True)})
 
 
-DIFFUSERS = Layout(_applies, _weight_files, _companions)
+DIFFUSERS = Layout(_applies, _weight_files)

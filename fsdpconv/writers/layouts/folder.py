@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fsdpconv.companions.collection import is_companion
+from fsdpconv.companions.collection import stays_in_force
 from fsdpconv.errors import AmbiguousError, OutputError
 from fsdpconv.model import pipelines
 from fsdpconv.model.side_files import CONFIG
@@ -34,14 +34,14 @@ def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place | No
         raise OutputError(f"OUT is {out}, a whole pipeline, and the result is one component. Name that one's folder.")
     if out and job.base and job.base.folder.identity() == out.identity():
         raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
-    companions = layout.companions(weights, job)
-    files += [PlannedFile(name, [file.contents], origin=file.origin) for name, file in companions.items()]
-    leftovers = [name for name in existing if is_companion(name) and name not in companions]
-    if leftovers and weights.kind is not Kind.TRAINING_STATE:
-        job.notes.warn(f"{out} keeps {some(leftovers)} from before, which may not fit these weights.")
+    files += [PlannedFile(name, [file.contents], origin=file.origin) for name, file in weights.assets.items()]
     # Beside old .bin files, the new config alone would make a folder that loads.
     has_old_pickles = any("pytorch_model" in name and ".bin" in name for name in existing)
-    return Plan(files, (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS, is_weight_file)
+    return Plan(files, (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS, _is_of_the_older_model)
+
+
+def _is_of_the_older_model(name: str) -> bool:
+    return is_weight_file(name) or stays_in_force(name)
 
 
 def _into_own_folder(

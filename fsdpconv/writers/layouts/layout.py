@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fsdpconv.companions.file import Companions
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE
@@ -29,8 +28,6 @@ class Layout(NamedTuple):
     applies: Callable[[Weights], bool]
     weight_files: Callable[[Weights, Job, int], list[PlannedFile]]
     """The weights, and what describes them, in shards of at most the given size where the library allows."""
-    companions: Callable[[Weights, Job], Companions]
-    """What else the library needs in order to run them."""
 
 
 def is_weight_file(name: str) -> bool:

@@ -1,12 +1,10 @@
 """The folder that PeftModel.from_pretrained opens."""
 
 from fsdpconv import jsonfile
-from fsdpconv.companions.collection import collect
-from fsdpconv.companions.file import Companions
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.transforms.lora.adapter_config import adapter_config
-from fsdpconv.writers.layouts.diffusers import DIFFUSERS, is_in_pipeline, lora_file, lora_prefix
+from fsdpconv.writers.layouts.diffusers import DIFFUSERS, lora_file, lora_prefix
 from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, Layout
 from fsdpconv.writers.layouts.safetensors_files import one_file
 from fsdpconv.writers.layouts.sentence_transformers import split_modules
@@ -22,14 +20,9 @@ def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[Plann
     tensors, files = split_modules(weights)
     if component := lora_prefix(weights, job):
         files.append(lora_file(weights, settings, component, job))
-    elif is_in_pipeline(job) or DIFFUSERS.applies(weights):
+    elif job.is_in_pipeline or DIFFUSERS.applies(weights):
         job.notes.tell("load_lora_weights does not adapt this kind of model. Open it with PeftModel.from_pretrained.")
     return [one_file(ADAPTER, tensors), PlannedFile(ADAPTER_CONFIG, [jsonfile.render(settings)]), *files]
 
 
-def _companions(weights: Weights, job: Job) -> Companions:
-    """An adapter is loaded on top of a base model, which brings the config, and can bring the tokenizer."""
-    return collect(job.folders, None, job.notes, job.tokenizer, weights.embedder)
-
-
-PEFT = Layout(lambda weights: weights.kind is Kind.ADAPTER, _weight_files, _companions)
+PEFT = Layout(lambda weights: weights.kind is Kind.ADAPTER, _weight_files)

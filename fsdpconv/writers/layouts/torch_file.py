@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Iterable
 from typing import Any
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.unpickler import kind_of
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.weights import Kind, Weights
@@ -84,7 +85,7 @@ def _nested(weights: Weights, notes: Notes) -> Any:
     for path, value in weights.selection.values.items():
         leaves[path] = _loadable(value.load(), dotted(path), foreign)
     if foreign:
-        notes.warn(f"Wrote None for objects that weights_only=True cannot load: {some(foreign)}.")
+        notes.report(Code.OUTSIDE_MODEL, f"Wrote None for objects that weights_only=True cannot load: {some(foreign)}.")
     return nested(leaves)
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from fsdpconv.notes import Notes
-from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural
 from fsdpconv.writers.plan import Part, Plan, PlannedFile
 
@@ -27,8 +26,8 @@ class Terms:
     resume: bool = False
     fsync: bool = False
     read_back: bool = False
-    gave_warning: Callable[[Tensors], bool] = lambda tensors: False
-    """Whether reading these showed something to warn of, which a run that keeps their file must find out again."""
+    has_seen_damage: Callable[[], bool] = lambda: False
+    """Whether the values so far have a problem, which a run that keeps their file must find out again."""
 
     @property
     def continues(self) -> bool:

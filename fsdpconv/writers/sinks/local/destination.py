@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from fsdpconv.codes import Code
+from fsdpconv.companions.tokenizer import TEMPLATE_FOLDER
 from fsdpconv.errors import OutputError
 from fsdpconv.readers.finding.search import holds_shards
 from fsdpconv.readers.series.file_names import names_a_rank
@@ -48,12 +50,16 @@ class Destination:
     def refuse_occupied(self) -> None:
         if not self.overwrite and self.entries():
             raise OutputError(
-                f"{self.label} already holds files. Pass --overwrite to replace its model, or name a new folder."
+                f"{self.label} already holds files. Pass --overwrite to replace its model, or name a new folder.",
+                Code.OCCUPIED,
             )
 
     def outgoing(self, plan: Plan) -> list[str]:
         """The files that committing removes or replaces."""
-        old = [name for name in self.entries() if plan.replaces(name)]
+        templates = (f"{TEMPLATE_FOLDER}/{path.name}" for path in (self.path / TEMPLATE_FOLDER).glob("*"))
+        is_ours = not (self.path / TEMPLATE_FOLDER).is_symlink()
+        names, planned = [*self.entries(), *(templates if is_ours else ())], set(plan.names)
+        old = [name for name in names if plan.replaces(name) and (name in plan.entry_points or name not in planned)]
         changed = [file.name for file in plan.files if not self._has_unchanged(file)]
         return [name for name in dict.fromkeys(old + changed) if os.path.lexists(self.folder / name)]
 
@@ -115,7 +121,9 @@ class FileDestination(Destination):
 
     def refuse_occupied(self) -> None:
         if self.path.exists() and not (self.overwrite and self.path.is_file()):
-            raise OutputError(f"{self.label} already exists. Pass --overwrite to replace it, or name a new file.")
+            raise OutputError(
+                f"{self.label} already exists. Pass --overwrite to replace it, or name a new file.", Code.OCCUPIED
+            )
 
     def clear(self, plan: Plan, *, durable: bool) -> None:
         """One rename replaces the file, so there is never a moment without one."""

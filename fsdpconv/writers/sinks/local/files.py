@@ -7,12 +7,7 @@ from zlib_ng.zlib_ng import crc32
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.writers.plan import PlannedFile
 from fsdpconv.writers.sinks.local.disk import OutputFile
-from fsdpconv.writers.streaming import stream
-
-
-class _Differs(Exception):
-    pass
-
+from fsdpconv.writers.streaming import has_contents, stream
 
 Digest = list[tuple[int, int, int]]
 """The offset, length and CRC of each block that was written."""
@@ -52,18 +47,16 @@ def reads_back(path: Path, digest: Digest, pool: ThreadPool) -> bool:
 def is_copy_of(file: PlannedFile, path: Path, pool: ThreadPool | None = None) -> bool:
     """Whether `path` has exactly the bytes that writing would give it."""
 
-    def compare(offset: int, block: memoryview) -> None:
+    def read(offset: int, length: int) -> bytes:
         with open(path, "rb") as opened:
             opened.seek(offset)
-            if opened.read(len(block)) != block.tobytes():
-                raise _Differs
+            return opened.read(length)
 
     try:
         if not path.is_file() or path.stat().st_size != file.size:
             return False
         if file.data is not None:
             return path.read_bytes() == file.data
-        stream(file, compare, pool or ThreadPool(None))
-    except (_Differs, FileNotFoundError):
+        return has_contents(file, read, pool or ThreadPool(None))
+    except FileNotFoundError:
         return False
-    return True

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, OutputError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
@@ -80,7 +81,9 @@ class LocalSink:
             self._close(keep=False)
             return False
         if self._terms.resume and self._staging.discarded:
-            self._notes.warn("The source or the options changed since the interrupted run, so it starts again.")
+            self._notes.report(
+                Code.RESTARTED, "The source or the options changed since the interrupted run, so it starts again."
+            )
         return True
 
     def _close(self, *, keep: bool) -> None:
@@ -128,7 +131,7 @@ class LocalSink:
             return False
         if self._terms.fsync:
             disk.flush(path)
-        if staging.trusted and not self._terms.read_back and not staging.overflow_mark(file.name).exists():
+        if staging.trusted and not self._terms.read_back and not staging.damage_mark(file.name).exists():
             return True
         return is_copy_of(file, path, self._pool.unwatched())
 
@@ -151,8 +154,8 @@ class LocalSink:
                 raise OutputError(
                     f"{file.name} reads back differently from what was written. Suspect the disk or the memory."
                 )
-            if terms.gave_warning(file.tensors):
-                self._staging.overflow_mark(file.name).touch()
+            if terms.has_seen_damage():
+                self._staging.damage_mark(file.name).touch()
             self._staging.accept(temporary, file.name)
         finally:
             temporary.unlink(missing_ok=True)

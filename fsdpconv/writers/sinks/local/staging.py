@@ -4,7 +4,7 @@ lock                        exclusive for a lone run, shared among workers
 <fingerprint>-of-<parts>/   one conversion; another source or other options get another folder
     state.json              format version, release, and the boot in which the shards were written
     files/                  finished files, each of which arrives by rename
-    overflow-<shard>        a cast overflowed in that shard
+    overflow-<shard>        a cast overflowed, or other values had a problem, by the end of that shard
     done-<part>             a worker has finished its share; holds its fingerprint, and whether it verified
     clearing/, installing/  what `files` is called while it moves into an OUT that already exists
 
@@ -195,7 +195,7 @@ class Staging:
             (self.files / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(temporary, self.files / name)
 
-    def overflow_mark(self, name: str) -> Path:
+    def damage_mark(self, name: str) -> Path:
         return self.work / f"overflow-{_flattened(name)}"
 
     def is_done(self, part: int, *, verified: bool) -> bool:

@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import Error, OutputError, UsageError
 from fsdpconv.notes import Notes
 from fsdpconv.readers.finding.search import holds_shards
@@ -71,7 +72,9 @@ class RemoteFolder:
     def refuse_occupied(self) -> None:
         """What an interrupted run has left may be replaced unasked, unless that run was itself told to overwrite."""
         if not self.overwrite and self.entries() and (self.only_file or FRESH not in self.names_in(STAGING)):
-            raise OutputError(f"{self.label} already holds files. Pass --overwrite to replace them, or name a new OUT.")
+            raise OutputError(
+                f"{self.label} already holds files. Pass --overwrite to replace them, or name a new OUT.", Code.OCCUPIED
+            )
 
     def refuse_reading(self, names: list[str]) -> None:
         for name in {str(self.place / name) for name in names} & {str(file) for file in self._open_files.files}:

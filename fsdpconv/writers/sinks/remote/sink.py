@@ -4,7 +4,7 @@ An object store cannot rename a folder, so shards go straight to their names, an
 
     .fsdpconv-partial/fresh                         OUT was empty before
     .fsdpconv-partial/v1-<fingerprint>/begun        one conversion; the 1 is the version of this format
-    .fsdpconv-partial/v1-<fingerprint>/<shard>      that shard is whole; with `.overflow`, a cast overflowed in it
+    .fsdpconv-partial/v1-<fingerprint>/<shard>      that shard is whole; with `.sound`, its values showed no damage
     .fsdpconv-partial/v1-<fingerprint>/done-<part>  a worker has finished its share
 
 A lone run that replaces a model publishes nothing until it has uploaded all, so that a failure keeps the old one.
@@ -13,10 +13,12 @@ A lone run that replaces a model publishes nothing until it has uploaded all, so
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from zlib_ng.zlib_ng import crc32
 
-from fsdpconv.errors import DamagedError, OutputError
+from fsdpconv.companions.tokenizer import TEMPLATE_FOLDER
+from fsdpconv.errors import DamagedError, OutputError, UnsupportedError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.writers.plan import Part, Plan, PlannedFile
@@ -25,13 +27,9 @@ from fsdpconv.writers.sinks.local.files import Digest
 from fsdpconv.writers.sinks.remote.folder import FRESH, RemoteFolder
 from fsdpconv.writers.sinks.remote.uploads import Upload
 from fsdpconv.writers.sinks.sink import Outcome, Terms
-from fsdpconv.writers.streaming import stream
+from fsdpconv.writers.streaming import has_contents, stream
 
 _BEGUN = "begun"
-
-
-class _Differs(Exception):
-    pass
 
 
 class RemoteSink:
@@ -44,6 +42,7 @@ class RemoteSink:
         self._holds_back = folder.only_file is not None
         self._held: dict[str, tuple[Upload, Digest]] = {}
         self._marks: list[str] = []
+        self._published: list[str] = []
         self._in_hand: list[PlannedFile] = []
 
     def rehearse(self) -> None:
@@ -56,9 +55,10 @@ class RemoteSink:
 
     def _outgoing(self) -> list[str]:
         """The files that make a folder load come first."""
-        names = [
-            name for name in self._folder.entries() if self._plan.replaces(name) or name in self._plan.entry_points
-        ]
+        entries = self._folder.entries()
+        if TEMPLATE_FOLDER in entries:
+            entries += [f"{TEMPLATE_FOLDER}/{name}" for name in self._folder.names_in(TEMPLATE_FOLDER)]
+        names = [name for name in entries if self._plan.replaces(name) or name in self._plan.entry_points]
         return sorted(names, key=self._plan.commit_order, reverse=True)
 
     @contextmanager
@@ -72,9 +72,11 @@ class RemoteSink:
             self._begin()
             try:
                 yield True
-            except DamagedError:  # A CRC fails with its last byte, and earlier ones may be in finished files.
+            except (DamagedError, UnsupportedError):  # A CRC or a value is judged late, when its file is finished.
                 for file in self._in_hand:
                     self._folder.remove(self._mark(file))
+                for name in self._published:
+                    self._folder.remove(name)
                 raise
             finally:
                 for upload, _ in self._held.values():
@@ -116,8 +118,10 @@ class RemoteSink:
         if part.of > 1 and not self._is_for_one:
             self._folder.put(f"{self._work}/done-{part.number}", b"")
             self._marks = self._folder.names_in(self._work)
-            if self._terms.read_back and not self._awaited():  # The last answers for shares that were not verified.
-                yield [file for file in self._plan.streamed if not self._is_marked(file, ".verified")]
+            if not self._awaited():  # The last answers for the shares that nobody has vouched for.
+                others = [file for file in self._plan.streamed if file not in self._in_hand]
+                if doubted := [file for file in others if self._is_marked(file) and not self._is_vouched_for(file)]:
+                    yield doubted
 
     def _awaited(self) -> list[int]:
         part = self._terms.part
@@ -131,12 +135,14 @@ class RemoteSink:
     def _is_marked(self, file: PlannedFile, suffix: str = "") -> bool:
         return self._mark(file, suffix).rpartition("/")[2] in self._marks
 
+    def _is_vouched_for(self, file: PlannedFile) -> bool:
+        """Otherwise it is compared with the source, whose values are judged on the way. 0.2.0 judged none."""
+        return self._is_marked(file, ".sound") and (not self._terms.read_back or self._is_marked(file, ".verified"))
+
     def has(self, file: PlannedFile) -> bool:
         if not self._is_marked(file) or self._folder.size_of(file.name) != file.size:
             return False
-        is_in_doubt = self._is_marked(file, ".overflow") or (
-            self._terms.read_back and not self._is_marked(file, ".verified")
-        )
+        is_in_doubt = not self._is_vouched_for(file)
         return not is_in_doubt or self._is_copy_of(file)
 
     def expect(self, files: Sequence[PlannedFile]) -> None:
@@ -154,8 +160,9 @@ class RemoteSink:
         upload.finish()
         if not self._holds_back and file.name not in self._plan.entry_points:
             self._publish(file.name)
+            self._published.append(file.name)
             suffixes = {
-                ".overflow": self._terms.gave_warning(file.tensors),
+                ".sound": not self._terms.has_seen_damage(),
                 ".verified": self._terms.read_back,
                 "": True,
             }
@@ -203,12 +210,4 @@ class RemoteSink:
         return is_alike and all(map(self._is_copy_of, smallest_first))
 
     def _is_copy_of(self, file: PlannedFile) -> bool:
-        def compare(offset: int, block: memoryview) -> None:
-            if self._folder.read(file.name, offset, len(block)) != block.tobytes():
-                raise _Differs
-
-        try:
-            stream(file, compare, self._pool.unwatched())
-        except _Differs:
-            return False
-        return True
+        return has_contents(file, partial(self._folder.read, file.name), self._pool.unwatched())

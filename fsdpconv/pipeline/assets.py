@@ -1,0 +1,87 @@
+"""The step that gathers the files which go beside the weights, and reports those that would not work with them."""
+
+import json
+from dataclasses import replace
+
+from fsdpconv import jsonfile
+from fsdpconv.codes import Code
+from fsdpconv.companions.collection import collect, config_file, is_companion
+from fsdpconv.companions.file import Companion, Companions
+from fsdpconv.companions.other_library import is_surely_a_models
+from fsdpconv.companions.tokenizer import end_token_id, tokenizer_home
+from fsdpconv.model.base_hints import advice_on_base
+from fsdpconv.model.config import Library
+from fsdpconv.model.side_files import CONFIG, Folder
+from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.vocabulary import hold_against_tokenizer
+from fsdpconv.pipeline.weights import Kind, Weights
+
+_GENERATION = "generation_config.json"
+
+
+def gather_assets(weights: Weights, job: Job) -> Weights:
+    # An adapter is loaded on top of a base model, which brings the config, and can bring the tokenizer.
+    config = None if weights.kind is Kind.ADAPTER else weights.config
+    if config and config.library is Library.DIFFUSERS:
+        return replace(weights, assets={CONFIG: config_file(config, job.folders)})
+    files = collect(job.folders, config, job.notes, job.tokenizer, weights.embedder)
+    is_sound = _all_parse(files, job)
+    home = tokenizer_home([job.tokenizer] if job.tokenizer else job.folders)
+    if weights.kind is not Kind.ADAPTER:
+        _report_what_is_absent(weights, home, job)
+    if home and is_sound:
+        hold_against_tokenizer(weights, home, job)
+    if job.tokenizer and is_sound and _GENERATION in files:
+        files[_GENERATION] = _stopping_at_the_end_token(files[_GENERATION], job.tokenizer, job)
+    return replace(weights, assets=files)
+
+
+def _all_parse(files: Companions, job: Job) -> bool:
+    is_sound = True
+    for name, file in files.items():
+        if name.endswith(".json") and (is_companion(name) or "/" in name or name.startswith("sentence_")):
+            try:
+                json.loads(file.contents if isinstance(file.contents, bytes) else file.contents.read())
+            except (ValueError, RecursionError) as error:
+                is_sound = False
+                job.notes.report(
+                    Code.SIDE_FILE,
+                    f"{name} in {file.origin} is not valid JSON ({error}), so it may have been cut short.",
+                    "Copy it again. For a tokenizer's file, you can also name a whole tokenizer with --tokenizer.",
+                )
+    return is_sound
+
+
+def _report_what_is_absent(weights: Weights, tokenizer: Folder | None, job: Job) -> None:
+    config, notes = weights.config, job.notes
+    if config and config.library is Library.OTHER and weights.embedding is None:
+        if not is_surely_a_models(config) and weights.fit is None:
+            notes.report(
+                Code.NO_CONFIG,
+                f"config.json in {config.origin} has no model_type, so transformers cannot open the result.",
+                f"If it is meant for transformers: {advice_on_base(job.folders)}",
+            )
+        return
+    if config is None and weights.embedder is None:
+        message = "No config.json was found, so from_pretrained cannot open the result."
+        notes.report(Code.NO_CONFIG, message, advice_on_base(job.folders))
+    # A model of images or sound has no vocabulary.
+    fit = weights.fit
+    reads_tokens = not (config and fit) or fit.architecture.embedding or "vocab_size" in jsonfile.inline(config.fields)
+    # A pipeline keeps the tokenizer of its text encoder in a folder of its own.
+    if tokenizer is None and reads_tokens and not job.is_in_pipeline:
+        remedy = "Name a folder or Hub id that has one with --tokenizer, or with --model."
+        notes.report(Code.NO_TOKENIZER, "No tokenizer was found.", remedy)
+
+
+def _stopping_at_the_end_token(generation: Companion, tokenizer: Folder, job: Job) -> Companion:
+    """A model that was trained to end with another token than its base would otherwise not stop."""
+    if not isinstance(generation.contents, bytes):
+        return generation
+    fields = jsonfile.parse_object(generation.contents, _GENERATION)
+    stated, trained = fields.get("eos_token_id"), end_token_id(tokenizer)
+    stops = stated if isinstance(stated, list) else [stated]
+    if stated is None or trained is None or trained in stops:
+        return generation
+    job.notes.tell(f"The tokenizer ends a text with token {trained}, so {_GENERATION} now stops at that one too.")
+    return generation._replace(contents=jsonfile.render(fields | {"eos_token_id": [trained, *stops]}))
