@@ -43,6 +43,7 @@ class Code(StrEnum):
     SIDE_FILE = "side-file", _WRONG, _DOES_NOT_LOAD
     MISSING_CODE = "missing-code", _WRONG, _DOES_NOT_LOAD
     MODULES = "modules", _WRONG
+    LINK = "link", _WRONG
     # The values.
     NON_FINITE = "non-finite", _WRONG
     OVERFLOW = "overflow", _WRONG

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fsdpconv.codes import Code
+from fsdpconv.locations import without_secrets
 
 
 class Error(Exception):
@@ -13,7 +14,7 @@ class Error(Exception):
     """A stable word for the cause. Each subclass has one for the causes that have none of their own."""
 
     def __init__(self, message: str = "", code: Code | None = None) -> None:
-        super().__init__(message)
+        super().__init__(without_secrets(message))  # It may quote an argument that was never taken for a URL.
         self.code = code or self.code
 
 
@@ -27,6 +28,10 @@ class SourceError(Error):
     """The source is absent, cannot be read, or changed while it was being read."""
 
     code = Code.SOURCE
+
+
+class ForbiddenError(SourceError):
+    """We may not read it."""
 
 
 class DamagedError(Error):

@@ -1,9 +1,10 @@
 """Work on a thread pool, with progress and prompt stopping."""
 
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 _Task = TypeVar("_Task")
@@ -11,6 +12,9 @@ _Result = TypeVar("_Result")
 
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all, from any thread."""
+
+ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+"""Those that a scheduler or a closed terminal sends. They end a job as Ctrl-C does."""
 
 
 class ThreadPool:
@@ -51,6 +55,20 @@ class ThreadPool:
                 pool.shutdown(cancel_futures=True)
                 self._stopping = False
                 raise
+
+
+def in_background(work: Callable[[], _Result]) -> Future[_Result]:
+    """For a call that cannot be interrupted. The wait for its result can, and the process may end without it."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def open_each(work: Callable[[_Task], _Result], tasks: Iterable[_Task], *, remote: bool) -> list[_Result]:

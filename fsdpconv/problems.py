@@ -21,6 +21,7 @@ _ERRORS: dict[Code, type[Error]] = {
     Code.FLAT_ORDER: AmbiguousError,
     Code.ROW_ORDER: AmbiguousError,
     Code.MISSING_CODE: AmbiguousError,
+    Code.LINK: AmbiguousError,
     Code.OLDER_MODEL: OutputError,
 }
 

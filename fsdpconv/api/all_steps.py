@@ -4,10 +4,12 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from fsdpconv.api.arguments import local_output
 from fsdpconv.api.conversion import Conversion, StepOutcome
-from fsdpconv.api.writing import Writing, refuse_training_state, write
+from fsdpconv.api.writing import Writing, is_remote, refuse_training_state, write
 from fsdpconv.codes import Code
 from fsdpconv.errors import Error, OutputError, UsageError
+from fsdpconv.locations import Location
 from fsdpconv.notes import LOG, Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.pipeline import steps
@@ -20,28 +22,31 @@ from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.writers.earlier_result import first_difference
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.layouts.layout import ENTRY_POINTS
+from fsdpconv.writers.sinks.local import disk, staging
 from fsdpconv.writers.sinks.local.destination import STAGING
 
 
-def convert_all_steps(sources: list[str], out: str, options: Options, writing: Writing) -> Conversion:
+def convert_all_steps(sources: list[str], out: Location, options: Options, writing: Writing) -> Conversion:
     started, run = time.monotonic(), Run.at(sources, options.key, out)
     run.require_steps()
     run.tell_of_others(notes := Notes(options.policy))
     notes.enforce()
-    batch = _Batch(run, out, options, writing)
+    batch = _Batch(run, out, options, replace(writing, run=run.identity()))
     done = [step for step in run.steps if batch.is_done(step)]
     conditions: dict[Entry, Condition] = {}
     is_newest = True
     for step in reversed(run.steps):  # Only a step that no whole one follows can still be being saved.
         conditions[step] = run.condition(step, is_newest=is_newest)
         is_newest = is_newest and step not in done and conditions[step].state is not State.WHOLE
+    if not writing.dry_run:
+        batch.tidy([step.name for step in run.steps if step not in done], notes)
     outcomes = [batch.settle(step, conditions[step], is_done=step in done) for step in run.steps]
     results = batch.results
     return Conversion(
-        source=sources[0],
+        source=str(sources[0]),
         format=results[-1].format if results else "",
         key=results[-1].key if results else "",
-        output=out,
+        output=str(out),
         complete=not writing.dry_run and all(each.status not in ("failed", "awaited") for each in outcomes),
         dry_run=writing.dry_run,
         tensors=sum(result.tensors for result in results),
@@ -60,13 +65,26 @@ def convert_all_steps(sources: list[str], out: str, options: Options, writing: W
 
 
 class _Batch:
-    def __init__(self, run: Run, out: str, options: Options, writing: Writing) -> None:
+    def __init__(self, run: Run, out: Location, options: Options, writing: Writing) -> None:
         self._run, self._out, self._options, self._writing = run, out, options, writing
         self.results: list[Conversion] = []
 
-    def _output(self, step: Entry) -> str:
-        folder, chained, rest = self._out.partition("::") if "://" in self._out else (self._out, "", "")
-        return f"{folder.rstrip('/')}/{step.name}{chained}{rest}"
+    def _output(self, step: Entry) -> Location:
+        return self._out.joined(step.name)
+
+    def tidy(self, wanted: list[str], notes: Notes) -> None:
+        """A step that a killed job had begun may have been removed by the trainer since, and so never be finished."""
+        assert self._writing.run is not None
+        if not is_remote(self._out):
+            staging.discard_abandoned(local_output(self._out), self._writing.run, wanted)
+            return
+        from fsdpconv.writers.sinks.remote.folder import RemoteFolder
+        from fsdpconv.writers.sinks.remote.sink import discard_abandoned
+
+        with OpenFiles() as files:
+            for name in set(files.place(self._out).listing()[0]) - {step.name for step in self._run.steps}:
+                folder = RemoteFolder(self._out.joined(name), files, overwrite=False, is_file=False)
+                discard_abandoned(folder, self._writing.run, notes)
 
     def is_done(self, step: Entry) -> bool:
         """A result appears whole or not at all."""
@@ -101,7 +119,7 @@ class _Batch:
             else:
                 status, message, code = "failed", str(error), error.code.value
                 LOG.warning("%s was not converted. %s", step.name, message)
-        return StepOutcome(step.number, source, self._output(step), status, message, code)
+        return StepOutcome(step.number, source, str(self._output(step)), status, message, code)
 
     def _open(self, step: Entry, open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
         job = open_step(self._run, step, self._options, open_files, notes)
@@ -124,6 +142,10 @@ class _Batch:
                     "give now. Pass --overwrite to convert the steps again, or name a new OUT.",
                     Code.OCCUPIED,
                 )
+        if self._writing.fsync and not self._writing.dry_run and not is_remote(self._out):
+            # The job that wrote it may not have flushed it, and the user may now delete the step.
+            with disk.writing(self._output(step)):
+                disk.flush_all(local_output(self._output(step)), plan.names)
 
     def _convert(self, step: Entry) -> tuple[str, str]:
         # A run that was killed is simply started again, so it must pick up what that left.

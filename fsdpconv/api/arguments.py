@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fsdpconv.errors import UsageError
-from fsdpconv.storage.open_files import PathLike, is_url
+from fsdpconv.locations import Location, PathLike, local_path
 from fsdpconv.text import parse_size
 
 
@@ -14,10 +14,10 @@ def check_threads(threads: int | None) -> None:
 
 
 def local_output(out: PathLike) -> Path:
-    path = os.fspath(out).removeprefix("file://")
-    if is_url(path) or not path:
-        raise UsageError(f"A local path is needed to write to, and not {path!r}.")
-    return Path(os.path.realpath(os.path.expanduser(path)))
+    path = local_path(out)
+    if not path:
+        raise UsageError(f"A local path is needed to write to, and not {str(Location(out))!r}.")
+    return Path(os.path.realpath(path))
 
 
 def shard_size(given: int | str) -> int:

@@ -11,6 +11,7 @@ from fsdpconv.api.launchers import own_part
 from fsdpconv.api.writing import Writing, refuse_training_state, write
 from fsdpconv.codes import Code
 from fsdpconv.errors import OutputError, UsageError
+from fsdpconv.locations import Location, PathLike
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress
 from fsdpconv.pipeline import steps
@@ -21,7 +22,7 @@ from fsdpconv.pipeline.runs import Run
 from fsdpconv.pipeline.stored import find_config
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.readers.finding.step_names import step_number
-from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import some
 from fsdpconv.transforms import averaging
 from fsdpconv.transforms.lora.methods import has_adapters
@@ -40,7 +41,7 @@ def average(
     dry_run: bool = False,
     overwrite: bool = False,
     verify: bool = False,
-    fsync: bool = False,
+    fsync: bool = True,
     threads: int | None = None,
     resume: bool = False,
     part: str | None = None,
@@ -68,7 +69,7 @@ def average(
                 Code.AVERAGE,
                 f"The steps are weighted in the order {some(numbers, 20)}, as they were given, and not oldest first.",
             )
-        jobs = _open_jobs(paths, last, options, open_files, notes, os.fspath(out))
+        jobs = _open_jobs(paths, last, options, open_files, notes, Location(out))
         return _mean_of(jobs, shares, notes)
 
     return write(source, out, writing, options.policy)

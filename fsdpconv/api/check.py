@@ -1,5 +1,7 @@
 """check."""
 
+import io
+import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Unpack
@@ -11,6 +13,7 @@ from fsdpconv.checks.lora import one_ranks_adapters
 from fsdpconv.codes import Code, Level
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError, UsageError
 from fsdpconv.fit.verdict import Verdict
+from fsdpconv.locations import PathLike
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps, values
@@ -23,7 +26,8 @@ from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.problems import Problem
 from fsdpconv.readers.wrappers import strip_wrappers
 from fsdpconv.running.report import RunReport
-from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.storage.base import Place
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import Tensors, spot_check
 from fsdpconv.text import size
 from fsdpconv.transforms.lora.methods import has_adapters
@@ -70,7 +74,7 @@ def check(
     notes = Notes(options.policy, unspoken=(Code.NO_CONFIG, Code.NO_TOKENIZER))
     check_threads(threads)
     with OpenFiles() as open_files:
-        passage = None if text is None else open_files.place(text).open().read(0, _MOST_TEXT).decode(errors="replace")
+        passage = None if text is None else _read_text(open_files.place(text))
         job = replace(open_job(src, options, open_files, notes), probes_everywhere=True)
         examination = _Examination(job, ThreadPool(threads, progress, remote=open_files.has_remote))
         examination.run()
@@ -94,6 +98,12 @@ def check(
         loads=decision.loads(examination.verdict.loads),
         codes=decision.codes,
     )
+
+
+def _read_text(place: Place) -> str:
+    """Without a byte order mark, and with Windows' line ends as any others."""
+    data = place.open().read(0, _MOST_TEXT)
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
 
 
 class _Examination:

@@ -1,14 +1,13 @@
 """The result of a job that writes."""
 
-import os
 import time
 from dataclasses import dataclass, field
 
+from fsdpconv.locations import Location, PathLike
 from fsdpconv.model.side_files import CONFIG
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.values import report_values
 from fsdpconv.pipeline.weights import Weights
-from fsdpconv.storage.open_files import PathLike
 from fsdpconv.writers.plan import Plan
 from fsdpconv.writers.sinks.sink import Outcome
 
@@ -74,7 +73,7 @@ def summarise(
         source=str(job.candidate),
         format=job.checkpoint.format,
         key=weights.selection.key,
-        output=os.fspath(out),
+        output=str(Location(out)),
         complete=outcome is not None and outcome.complete,
         dry_run=outcome is None,
         tensors=len(tensors),

@@ -1,6 +1,5 @@
 """to-safetensors."""
 
-import os
 from dataclasses import replace
 from typing import Unpack
 
@@ -9,13 +8,14 @@ from fsdpconv.api.arguments import shard_size
 from fsdpconv.api.conversion import Conversion
 from fsdpconv.api.launchers import own_part
 from fsdpconv.api.writing import Writing, write
+from fsdpconv.locations import Location, PathLike
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options, source_list
 from fsdpconv.pipeline.weights import Weights
-from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.storage.open_files import OpenFiles
 
 
 def convert(
@@ -26,7 +26,7 @@ def convert(
     dry_run: bool = False,
     overwrite: bool = False,
     verify: bool = False,
-    fsync: bool = False,
+    fsync: bool = True,
     threads: int | None = None,
     resume: bool = False,
     part: str | None = None,
@@ -43,10 +43,10 @@ def convert(
     writing = Writing(shard_size(max_shard_size), dry_run, overwrite, fsync, progress, verify, threads, resume, own)
     writing.require_consistent(options)
     if options.step == "all":
-        return convert_all_steps(source_list(src), os.fspath(out), options, writing)
+        return convert_all_steps(source_list(src), Location(out), options, writing)
 
     def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
-        job = replace(open_job(src, options, open_files, notes, os.fspath(out)), will_copy=not dry_run)
+        job = replace(open_job(src, options, open_files, notes, Location(out)), will_copy=not dry_run)
         return job, steps.run(job)
 
     return write(source, out, writing, options.policy)

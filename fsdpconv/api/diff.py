@@ -6,6 +6,7 @@ from typing import Unpack
 from fsdpconv.api.arguments import check_threads
 from fsdpconv.checks.comparison import TensorDiff, compare
 from fsdpconv.errors import UsageError
+from fsdpconv.locations import PathLike
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
@@ -20,7 +21,7 @@ from fsdpconv.pipeline.soundness import probe_stored
 from fsdpconv.pipeline.ties import Groups, tied_groups
 from fsdpconv.pipeline.values import watch_result
 from fsdpconv.pipeline.weights import Weights
-from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural

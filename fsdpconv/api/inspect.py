@@ -15,6 +15,7 @@ from fsdpconv.checks.integrity import UnrelatedCopiesError
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError, UsageError
 from fsdpconv.flat.units import is_flat
+from fsdpconv.locations import Location, PathLike
 from fsdpconv.model.base_hints import named_base
 from fsdpconv.names.naming import PUBLISHED
 from fsdpconv.notes import Notes
@@ -33,7 +34,7 @@ from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.problems import Problem
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
 from fsdpconv.readers.subtrees import weight_groups
-from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.assembled import Assembled
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.copies import Copies, copies_of
@@ -85,12 +86,12 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
     problems = [f"{row.source}: {row.problem}" for row in rows if row.state == State.DAMAGED.value]
     is_damaged = bool(problems)
     problems += [str(problem.refusal) for problem in notes.decision.refused]
-    summary = latest or Inspection(sources[0], "", 0, None, [])
+    summary = latest or Inspection(str(sources[0]), "", 0, None, [])
     summary.notes, summary.warnings = notes.decisions + summary.notes, notes.warnings + summary.warnings
     command = summary.command and re.sub(r" --step [0-9]+", " --step all", summary.command)
     return replace(
         summary,
-        source=sources[0],
+        source=str(sources[0]),
         steps=rows,
         problems=problems,
         ok=not problems,
@@ -313,4 +314,7 @@ def _command(paths: list[str], weights: Weights | None, job: Job, report: Inspec
         words += ["--model", named_base(job.folders) or "BASE_MODEL"]
     if weights and weights.lora and not weights.lora.settings.origin:
         words += ["--lora-alpha", "ALPHA"]
+    locations = (*paths, options.model, options.tokenizer, options.layout, options.lora_config)
+    if any(each and Location(each).secret != each for each in locations):
+        job.notes.tell("The command shows each URL without its password and query. Put them back before you run it.")
     return shlex.join(words)

@@ -9,7 +9,7 @@ from fsdpconv.api.arguments import check_threads, shard_size
 from fsdpconv.api.conversion import vouch
 from fsdpconv.codes import Code
 from fsdpconv.fit.verdict import Verdict
-from fsdpconv.hub.contents import is_converted, model_files
+from fsdpconv.hub.contents import CARD, is_converted, model_files
 from fsdpconv.hub.sink import HubSink
 from fsdpconv.hub.upload import ADVISED_FILES, Commit, Target, require_within_limits
 from fsdpconv.model.side_files import CONFIG
@@ -68,11 +68,14 @@ def push(
     is_as_it_is = len(paths) == 1 and not largest_shard and not replace(options, strict=False, allow=()).as_words()
     with OpenFiles() as open_files:
         if is_as_it_is and is_converted(place := open_files.place(paths[0])):
-            sizes = {name: (place / name).open().size for name in model_files(place, notes)}
+            files = model_files(place, notes)
+            sizes = {
+                name: len(each) if isinstance(each, bytes) else each.stat().st_size for name, each in files.items()
+            }
             require_within_limits(sizes)
             pool = None if dry_run else ThreadPool(threads)
             as_it_is = _verdict_as_it_is(paths[0], options, open_files, notes, pool)
-            return _push_files(Path(str(place)), sizes, target, dry_run, as_it_is, notes)
+            return _push_files(files, sizes, target, dry_run, as_it_is, notes)
         job = open_job(paths, options, open_files, notes)
         weights = steps.run(job)
         notes.enforce()
@@ -118,13 +121,14 @@ def _verdict_as_it_is(
 
 
 def _push_files(
-    folder: Path, sizes: dict[str, int], target: Target, dry_run: bool, verdict: Verdict, notes: Notes
+    files: dict[str, bytes | Path], sizes: dict[str, int], target: Target, dry_run: bool, verdict: Verdict, notes: Notes
 ) -> Pushed:
     url, removed = None, list[str]()
     notes.enforce()
     if not dry_run:
-        commit = Commit(target, list(sizes), notes)
-        commit.add({name: folder / name for name in sizes})
+        card = files.get(CARD)
+        commit = Commit(target, list(sizes), notes, card if isinstance(card, bytes) else None)
+        commit.add(files)
         url, removed = commit.finish(), commit.removed
     return Pushed(
         target.repo_id,

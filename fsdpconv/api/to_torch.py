@@ -4,13 +4,14 @@ from typing import Unpack
 
 from fsdpconv.api.conversion import Conversion
 from fsdpconv.api.writing import Writing, write
+from fsdpconv.locations import PathLike
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
 from fsdpconv.pipeline.weights import Weights
-from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.storage.open_files import OpenFiles
 
 
 def to_torch(
@@ -19,7 +20,7 @@ def to_torch(
     *,
     dry_run: bool = False,
     overwrite: bool = False,
-    fsync: bool = False,
+    fsync: bool = True,
     progress: Progress | None = None,
     **reading: Unpack[ReadOptions],
 ) -> Conversion:

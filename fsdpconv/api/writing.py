@@ -1,6 +1,5 @@
 """What the jobs that write a folder share: their options, and the way from weights to OUT."""
 
-import os
 import re
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from functools import partial
 from fsdpconv.api.arguments import check_threads, local_output
 from fsdpconv.api.conversion import Conversion, summarise, vouch
 from fsdpconv.errors import OutputError, UsageError
+from fsdpconv.locations import Location, PathLike, local_path
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline.job import Job
@@ -17,7 +17,7 @@ from fsdpconv.pipeline.options import Options
 from fsdpconv.pipeline.values import has_seen_damage
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.problems import Policy
-from fsdpconv.storage.open_files import OpenFiles, PathLike, is_url
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import plural
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.layouts.torch_file import plan_torch_file
@@ -47,6 +47,8 @@ class Writing:
     threads: int | None = None
     resume: bool = False
     part: Part = Part()  # noqa: RUF009 - a tuple
+    run: str | None = None
+    """For --step all: a word that stands for the run."""
 
     def require_consistent(self, options: Options) -> None:
         check_threads(self.threads)
@@ -70,9 +72,8 @@ def write(source: Source, out: PathLike, writing: Writing, policy: Policy) -> Co
                 f"{plural(len(plan.streamed), 'shard')} cannot occupy {part.of} workers: lower --max-shard-size."
             )
         fingerprint = plan.fingerprint((job.options.identity(), weights.identity))
-        terms = Terms(
-            fingerprint, part, writing.resume, writing.fsync, writing.verify, partial(has_seen_damage, weights)
-        )
+        is_damaged = partial(has_seen_damage, weights)
+        terms = Terms(fingerprint, part, writing.resume, writing.fsync, writing.verify, is_damaged, writing.run)
         pool = ThreadPool(writing.threads, writing.progress, remote=open_files.has_remote)
         sink = make_sink(plan, terms, pool, notes)
         notes.enforce()
@@ -97,7 +98,7 @@ def _file_name(out: PathLike, open_files: OpenFiles) -> str:
 
 
 def is_remote(out: PathLike) -> bool:
-    return is_url(out) and not os.fspath(out).startswith("file://")
+    return local_path(out) is None
 
 
 def _prepare(out: PathLike, writing: Writing, open_files: OpenFiles) -> tuple[list[str], Callable[..., Sink]]:
@@ -107,14 +108,14 @@ def _prepare(out: PathLike, writing: Writing, open_files: OpenFiles) -> tuple[li
         from fsdpconv.writers.sinks.remote.folder import RemoteFolder
         from fsdpconv.writers.sinks.remote.sink import RemoteSink
 
-        folder = RemoteFolder(os.fspath(out), open_files, overwrite=writing.overwrite, is_file=is_file)
+        folder = RemoteFolder(Location(out), open_files, overwrite=writing.overwrite, is_file=is_file)
         folder.refuse_checkpoint()
         if not continues:
             folder.refuse_occupied()
         return folder.entries(), partial(RemoteSink, folder)
     kind = FileDestination if is_file else Destination
-    destination = kind(local_output(out), os.fspath(out), writing.overwrite, open_files)
-    with disk.writing(out):
+    destination = kind(local_output(out), str(Location(out)), writing.overwrite, open_files)
+    with disk.writing(destination.label):
         destination.refuse_checkpoint()
         if not continues:
             destination.refuse_occupied()

@@ -1,7 +1,7 @@
 from typing import Any
 
 from fsdpconv.api.average import average
-from fsdpconv.cli.options import OUT, READING, WRITING, Command, Parameter
+from fsdpconv.cli.options import OUT, READING, WRITING, Command, Parameter, with_fsync
 from fsdpconv.cli.progress import progress_bar
 from fsdpconv.cli.summary import report
 
@@ -15,7 +15,7 @@ def run(*, json: bool = False, **arguments: Any) -> int:
       fsdpconv average step-800 step-900 step-1000 out --weights 1,1,2
     """
     with progress_bar("Averaging") as progress:
-        result = average(progress=progress, **arguments)
+        result = average(progress=progress, **with_fsync(arguments))
     report(result, json)
     return 0
 

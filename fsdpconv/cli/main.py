@@ -6,13 +6,16 @@ import os
 import signal
 import sys
 
+import fsdpconv
 from fsdpconv.cli import commands, quick
 from fsdpconv.cli.output import WarningPrinter, say, say_json
 from fsdpconv.codes import Code
 from fsdpconv.errors import Error, UsageError
 from fsdpconv.notes import LOG
+from fsdpconv.parallel import ENDING_SIGNALS
 
 _WRONG_USAGE = 2
+_SIGNALLED = 128
 _INTERRUPTED = 130
 
 
@@ -44,11 +47,15 @@ def run(arguments: list[str]) -> int:
         message = str(error) if isinstance(error, Error) else "Out of memory. Nothing was changed; try fewer --threads."
         say(message, label="error", stream=sys.stderr)
         if "--json" in arguments:
-            kind, code = (type(error), error.code) if isinstance(error, Error) else (MemoryError, Code.MEMORY)
+            kind, code = (_public_class(error), error.code) if isinstance(error, Error) else (MemoryError, Code.MEMORY)
             say_json({"error": {"type": kind.__name__, "code": code, "message": message}})
         return _WRONG_USAGE if isinstance(error, UsageError) else 1
     finally:
         LOG.removeHandler(printer)
+
+
+def _public_class(error: Error) -> type:
+    return next(kind for kind in type(error).__mro__ if kind.__name__ in fsdpconv.__all__)
 
 
 def _is_want_of_memory(error: Exception) -> bool:
@@ -60,7 +67,10 @@ def _is_want_of_memory(error: Exception) -> bool:
 def main() -> None:
     # Our own threads fill the cores, and starting BLAS's pool is most of the time that numpy takes to import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it cleans up, as for Ctrl-C.
+    for number in ENDING_SIGNALS:
+        # So that it cleans up, as for Ctrl-C. A signal that nohup has us ignore stays ignored.
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(_SIGNALLED + number))
     gc.set_threshold(200_000, 50, 100)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -71,6 +81,9 @@ def main() -> None:
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if status > _SIGNALLED:  # All is tidied up. Python would now wait for a library's threads to finish an upload.
+        sys.stderr.flush()
+        os._exit(status)
     if "torch" not in sys.modules:  # Its extensions complain of objects that outlive the interpreter.
         gc.freeze()  # Spares a last walk over every chunk.
     sys.exit(status)

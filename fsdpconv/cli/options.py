@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fsdpconv.errors import UsageError
+
 USUAL, RESULT, OTHER = "Usual options", "The result", "Other options"
 
 
@@ -52,6 +54,14 @@ def grouped(heading: str, *parameters: Parameter) -> tuple[Parameter, ...]:
     return tuple(parameter._replace(group=heading) for parameter in parameters)
 
 
+def with_fsync(arguments: Arguments) -> Arguments:
+    """The two flags as the one keyword."""
+    if arguments.get("fsync") and arguments.get("no_fsync"):
+        raise UsageError("--fsync and --no-fsync contradict each other.")
+    kept = {name: value for name, value in arguments.items() if name != "no_fsync"}
+    return kept | {"fsync": not arguments.get("no_fsync")}
+
+
 SOURCE = Parameter(
     "src",
     list,
@@ -63,7 +73,11 @@ OUT = Parameter("out", str, "The folder to write, or a URL such as s3://bucket/m
 DRY_RUN = Parameter("dry_run", bool, "Print the plan and write nothing.")
 JSON = Parameter("json", bool, "Print the result as JSON.", group=OTHER)
 THREADS = Parameter("threads", int, "How many to work with. Default: 2 to 8, by cores; 16 for a URL.", "N", group=OTHER)
-FSYNC = Parameter("fsync", bool, "Flush to disk, so that the result survives power loss.", group=RESULT)
+FSYNC = grouped(
+    RESULT,
+    Parameter("fsync", bool, "Flush to disk, so that a power cut loses nothing. This is the default."),
+    Parameter("no_fsync", bool, "Do not wait for the disk."),
+)
 SHARD_SIZE = Parameter("max_shard_size", str, "The largest file, such as 500MiB. Default: 5GB.", "SIZE", group=RESULT)
 READING = (
     Parameter("model", str, "The base model, for its config and tokenizer.", "DIR|HUB_ID"),
@@ -102,7 +116,7 @@ WRITING = (
     DRY_RUN,
     SHARD_SIZE,
     Parameter("verify", bool, "Read the result back before the commit.", group=RESULT),
-    FSYNC,
+    *FSYNC,
     *grouped(
         "Restarting, and many machines",
         Parameter("resume", bool, "Keep the finished shards of a killed run."),

@@ -1,7 +1,7 @@
 from typing import Any
 
 from fsdpconv.api.convert import convert
-from fsdpconv.cli.options import OUT, READING, SOURCE, WRITING, Command
+from fsdpconv.cli.options import OUT, READING, SOURCE, WRITING, Command, with_fsync
 from fsdpconv.cli.progress import progress_bar
 from fsdpconv.cli.summary import report
 
@@ -16,7 +16,7 @@ def run(*, json: bool = False, **arguments: Any) -> int:
       fsdpconv to-safetensors node0/step-9 node1/step-9 out --dtype bf16
     """
     with progress_bar("Writing") as progress:
-        result = convert(progress=progress, **arguments)
+        result = convert(progress=progress, **with_fsync(arguments))
     report(result, json)
     return int(any(step.status == "failed" for step in result.steps))
 

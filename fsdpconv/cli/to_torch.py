@@ -1,7 +1,7 @@
 from typing import Any
 
 from fsdpconv.api.to_torch import to_torch
-from fsdpconv.cli.options import DRY_RUN, FSYNC, JSON, READING, SOURCE, Command, Parameter
+from fsdpconv.cli.options import DRY_RUN, FSYNC, JSON, READING, SOURCE, Command, Parameter, with_fsync
 from fsdpconv.cli.progress import progress_bar
 from fsdpconv.cli.summary import report
 
@@ -15,10 +15,10 @@ def run(*, json: bool = False, **arguments: Any) -> int:
       fsdpconv to-torch checkpoint-500 optimizer.pt --key optimizer
     """
     with progress_bar("Writing") as progress:
-        result = to_torch(progress=progress, **arguments)
+        result = to_torch(progress=progress, **with_fsync(arguments))
     report(result, json)
     return 0
 
 
 _OUT = Parameter("out", str, "The file to write.", "OUT.pt", True)
-COMMAND = Command(run, (SOURCE, _OUT, *READING, DRY_RUN, Parameter("overwrite", bool, "Replace OUT.pt."), FSYNC, JSON))
+COMMAND = Command(run, (SOURCE, _OUT, *READING, DRY_RUN, Parameter("overwrite", bool, "Replace OUT.pt."), *FSYNC, JSON))

@@ -22,7 +22,7 @@ def remote_code(settings: list[dict[str, Any]], folders: list[Folder], notes: No
         name = pending.pop()
         if home := next((folder for folder in folders if folder.has(name)), None):
             source = home.read(name)
-            files[name] = Companion(source, home.label)
+            files[name] = Companion(source, home.label, home.foreign_target(name))
             for module, candidates in _imports(source, name):
                 pending += sorted(set(candidates) - seen)
                 seen.update(candidates)
@@ -44,6 +44,22 @@ def remote_code(settings: list[dict[str, Any]], folders: list[Folder], notes: No
     return files
 
 
+def texts_in(code: Companions) -> set[str]:
+    """The string constants in it, among which are the names of the files that it opens."""
+    trees = (_parsed(file.contents) for file in code.values() if isinstance(file.contents, bytes))
+    constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return {value for value in constants if isinstance(value, str)}
+
+
+def _parsed(source: bytes) -> ast.Module:
+    """Empty for what is no Python."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])
+
+
 def _named_classes(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Each with its file. References are `module.Class`, or `repository--module.Class` for code that stays there."""
     auto_map, pipelines = fields.get("auto_map"), fields.get("custom_pipelines")
@@ -60,11 +76,7 @@ def _named_classes(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _imports(source: bytes, name: str) -> Iterator[tuple[str | None, list[str]]]:
     """For each relative import, the module that must be there, if any, and all the files that it may mean."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return
+    tree = _parsed(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and 0 < node.level <= name.count("/") + 1:
             package = name.split("/")[: -node.level]

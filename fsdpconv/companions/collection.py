@@ -15,17 +15,14 @@ from fsdpconv.model.embedder import MODULES, Embedder
 from fsdpconv.model.side_files import CONFIG, Folder, home_of
 from fsdpconv.notes import Notes
 
+_GENERATE = "custom_generate/generate.py"
 _NAMING_CODE = {name for name in (CONFIG, tokenizer.SETTINGS, *processor.SETTINGS) if name.endswith("config.json")}
 
 
 def is_companion(name: str) -> bool:
-    return name in (CONFIG, MODULES, *processor.SETTINGS) or tokenizer.is_tokenizer_file(name)
-
-
-def stays_in_force(name: str) -> bool:
-    """Whether a loader would open an older model's file of this name, and apply it to the new weights."""
+    """Whether a loader opens a file of this name, and applies it to the weights beside it."""
     is_setting = name in (CONFIG, MODULES, *processor.SETTINGS) or EMBEDDER_SETTINGS.fullmatch(name) is not None
-    return is_setting or tokenizer.is_opened_by_a_loader(name)
+    return is_setting or tokenizer.is_tokenizer_file(name)
 
 
 def config_file(config: Config, folders: list[Folder]) -> Companion:
@@ -57,6 +54,8 @@ def collect(
             if isinstance(contents := files[name].contents, bytes):
                 settings.append(jsonfile.parse_object(contents, name))
     settings += [own_code(embedder)] if embedder else []
+    if any(folder.has(_GENERATE) for folder in folders):  # It replaces generate(), and no config names it.
+        settings.append({"auto_map": _GENERATE.replace("/", ".").replace(".py", ".generate")})
     return dict(sorted((files | remote_code(settings, everywhere, notes)).items()))
 
 

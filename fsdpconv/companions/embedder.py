@@ -9,7 +9,7 @@ from fsdpconv.model.side_files import OLD_TRANSFORMER_FOLDER, Folder
 
 # Old releases named the transformer's settings after its type, as in sentence_roberta_config.json.
 SETTINGS = re.compile(r"config_sentence_transformers\.json|sentence_[\w-]+_config\.json")
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|onnx)")
+_OF_A_MODULE = re.compile(r"(\w+_)?config\.json|tokenizer\.json")
 
 
 def embedder_files(embedder: Embedder, folders: list[Folder]) -> Companions:
@@ -21,7 +21,9 @@ def embedder_files(embedder: Embedder, folders: list[Folder]) -> Companions:
     for module in (embedder.first, *embedder.later):
         if module.path in home.subfolders and module.path != OLD_TRANSFORMER_FOLDER:
             files |= {
-                name: copy_of(name, home) for name in home.files_under(module.path) if not _WEIGHTS.fullmatch(name)
+                name: copy_of(name, home)
+                for name in home.files_under(module.path)
+                if _OF_A_MODULE.fullmatch(name.removeprefix(f"{module.path}/"))
             }
     if embedder.first.path == OLD_TRANSFORMER_FOLDER:
         entries = [embedder.entries[0] | {"path": ""}, *embedder.entries[1:]]

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from fsdpconv.codes import Code
 from fsdpconv.model.side_files import Folder
+from fsdpconv.notes import Notes
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.dtypes import U8
 from fsdpconv.tensors.lazy import LazyTensor
@@ -14,6 +16,8 @@ _LARGEST_IN_MEMORY = 64 << 20
 class Companion(NamedTuple):
     contents: bytes | LazyTensor
     origin: str
+    foreign_target: str | None = None
+    """For a link to what may be no such file at all, where it leads."""
 
 
 Companions = dict[str, Companion]
@@ -21,9 +25,20 @@ Companions = dict[str, Companion]
 
 def copy_of(name: str, folder: Folder) -> Companion:
     """A large file, such as a speech model's n-gram table, is streamed."""
-    if (folder.place / name).open().size > _LARGEST_IN_MEMORY:
-        return streamed(folder.place / name, folder.label)
-    return Companion(folder.read(name), folder.label)
+    is_large = (folder.place / name).open().size > _LARGEST_IN_MEMORY
+    file = streamed(folder.place / name, folder.label) if is_large else Companion(folder.read(name), folder.label)
+    return file._replace(foreign_target=folder.foreign_target(name))
+
+
+def report_foreign_links(files: Companions, notes: Notes) -> None:
+    """To follow such a link may publish a secret, and to pass it over may lose a part of the model."""
+    for name, file in files.items():
+        if file.foreign_target:
+            notes.report(
+                Code.LINK,
+                f"{name} in {file.origin} is a link to {file.foreign_target}, which is outside that folder.",
+                "If that is the model's file, put a copy in the link's place. If not, remove the link.",
+            )
 
 
 def streamed(place: Place, origin: str) -> Companion:

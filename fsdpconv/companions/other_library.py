@@ -9,10 +9,8 @@ from fsdpconv.errors import Error
 from fsdpconv.model.config import Config
 from fsdpconv.model.side_files import Folder
 
-_SETTINGS = re.compile(r".*\.(json|ya?ml|txt|jinja|model|tiktoken)")
-_OF_THE_RUN = re.compile(
-    r"trainer_state\.json|.*\.index\.json|(adapter_config|(all|train|eval)_results)\.json|(.*[_.-])?logs?([_.-].*)?"
-)
+# Those that LeRobot and OpenCLIP open. timm and huggingface_hub's mixin need config.json alone.
+_SETTINGS = re.compile(r"config\.json|\w+_(pre|post)processor\.json|open_clip_config\.json")
 # What a setting may name, and needs: a normalizer's statistics, but no other set of weights.
 _STATE = re.compile(r"(?!.*model(-[0-9]+-of-[0-9]+)?\.)[\w.-]+\.(safetensors|npz|npy)")
 
@@ -24,10 +22,12 @@ def is_surely_a_models(config: Config) -> bool:
 
 
 def library_files(home: Folder) -> Companions:
-    names = [name for name in home.names if _SETTINGS.fullmatch(name) and not _OF_THE_RUN.fullmatch(name)]
+    names = [name for name in home.names if _SETTINGS.fullmatch(name)]
     files = {name: copy_of(name, home) for name in names}
     named = {text for name in names for text in _texts_in(name, files[name]) if _STATE.fullmatch(text)}
-    return files | {name: streamed(home.whole / name, home.label) for name in named if (home.whole / name).is_file()}
+    for name in sorted(name for name in named if (home.whole / name).is_file()):
+        files[name] = streamed(home.whole / name, home.label)._replace(foreign_target=home.foreign_target(name))
+    return files
 
 
 def _texts_in(name: str, file: Companion) -> Iterator[str]:

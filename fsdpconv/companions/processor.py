@@ -1,6 +1,9 @@
 """The settings for generation, images and sound, and the folders that processors keep beside them."""
 
+import re
+
 from fsdpconv import jsonfile
+from fsdpconv.companions import tokenizer
 from fsdpconv.companions.file import Companion, Companions, copy_of
 from fsdpconv.model.side_files import Folder
 
@@ -12,6 +15,13 @@ _NESTED = {
     "audio_tokenizer_config.json": ("audio_tokenizer",),
 }
 SETTINGS = ("generation_config.json", _PROCESSOR, *_NESTED, "alphabet.json", "speaker_embeddings_path.json")
+# Each with the file that has a loader look there, and what it opens.
+_SUBFOLDERS = {
+    "custom_generate": ("custom_generate/generate.py", r"requirements\.txt"),
+    "language_model": ("alphabet.json", r"attrs\.json|unigrams\.txt|[^/]*\.(arpa|bin|binary)"),
+    "speaker_embeddings": ("speaker_embeddings_path.json", r".*\.npy"),
+}
+_OF_RAG = ("question_encoder_tokenizer", "generator_tokenizer")
 
 
 def processor_files(folders: list[Folder]) -> Companions:
@@ -21,16 +31,24 @@ def processor_files(folders: list[Folder]) -> Companions:
         files |= _with_nearest_settings(homes, folders)
     for folder in reversed(folders):
         for subfolder in folder.subfolders:
-            if _is_needed(subfolder, folder):
+            if names := _opened_in(subfolder, folder):
                 files = {name: file for name, file in files.items() if not name.startswith(f"{subfolder}/")}
-                files |= {name: copy_of(name, folder) for name in folder.files_under(subfolder)}
+                files |= {name: copy_of(name, folder) for name in names}
     return files
 
 
-def _is_needed(subfolder: str, folder: Folder) -> bool:
-    """A second tokenizer, a replacement for generate(), a speech model's language model, or Bark's voices."""
-    owners = {"language_model": "alphabet.json", "speaker_embeddings": "speaker_embeddings_path.json"}
-    return subfolder.endswith("_tokenizer") or subfolder == "custom_generate" or owners.get(subfolder) in folder.names
+def _opened_in(subfolder: str, folder: Folder) -> list[str]:
+    """What a loader opens in one of a folder's subfolders."""
+    if subfolder in _SUBFOLDERS:
+        owner, pattern = _SUBFOLDERS[subfolder]
+        names = folder.files_under(subfolder) if folder.has(owner) else []
+        return [name for name in names if re.fullmatch(pattern, name.partition("/")[2])]
+    # A processor may have a second tokenizer, and RAG has two.
+    has_processor = any(name in folder.names for name in (_PROCESSOR, *_NESTED)) or subfolder in _OF_RAG
+    if subfolder.endswith("_tokenizer") and has_processor and folder.has(f"{subfolder}/{tokenizer.SETTINGS}"):
+        inner = Folder(folder.place / subfolder, folder.label, folder.beside_checkpoint)
+        return [f"{subfolder}/{name}" for name in tokenizer.own_files(inner, [])]
+    return []
 
 
 def _with_nearest_settings(homes: dict[str, Folder], folders: list[Folder]) -> Companions:

@@ -6,20 +6,23 @@ from functools import cache
 from typing import Any
 
 from fsdpconv.codes import Code
+from fsdpconv.companions.code import remote_code, texts_in
 from fsdpconv.companions.file import Companion, Companions, copy_of
 from fsdpconv.errors import DamagedError, parsing
 from fsdpconv.fit import table
-from fsdpconv.model.side_files import Folder
+from fsdpconv.model.side_files import CONFIG, Folder
 from fsdpconv.notes import Notes
 from fsdpconv.text import some
 
 SETTINGS = "tokenizer_config.json"
 _SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 _OTHER_SETTINGS = (_SPECIAL_TOKENS, _ADDED_TOKENS, "normalizer.json")
-# What tokenizers outside transformers call their files: tekken.json, tokenizer.model.v3, qwen.tiktoken
-_OTHER_VOCABULARIES = re.compile(
-    r"tekken\.json|(tokenizer|tiktoken)\.model(\.v\d+)?|(\w+_)?vocab(\.\w+|-\w+\.json)|[\w.-]+\.(tiktoken|spm)"
-)
+_WHOLE = "tokenizer.json"
+# llama.cpp and mistral-common open these, whatever the tokenizer's class is.
+_OF_ANY_CLASS = re.compile(r"tokenizer\.json|tekken\.json|tokenizer\.model(\.v\d+)?")
+# What the code of a tokenizer may call its vocabulary: qwen.tiktoken, ice_text.model, rwkv_vocab_v20230424.txt
+_OF_OWN_CODE = re.compile(r"[\w.-]+\.(tiktoken|model|spm|bpe|txt|json|vocab|codes)")
+_GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
 _TEMPLATE = "chat_template.jinja"
 _TEMPLATE_FILES = (_TEMPLATE, "chat_template.json")
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -27,11 +30,10 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 
 @cache
 def _declared_vocabularies() -> frozenset[str]:
-    return frozenset(table.header()["tokenizer_files"]) - {SETTINGS, *_OTHER_SETTINGS}
-
-
-def _is_vocabulary(name: str) -> bool:
-    return name in _declared_vocabularies() or _OTHER_VOCABULARIES.fullmatch(name) is not None
+    """By any of transformers' tokenizers."""
+    return frozenset(
+        name for names in table.header()["tokenizer_files"].values() for name in names if not _is_setting(name)
+    )
 
 
 def _is_setting(name: str) -> bool:
@@ -39,29 +41,46 @@ def _is_setting(name: str) -> bool:
 
 
 def is_tokenizer_file(name: str) -> bool:
-    return _is_vocabulary(name) or _is_setting(name) or name in _TEMPLATE_FILES
-
-
-def is_opened_by_a_loader(name: str) -> bool:
-    """By its very name, and not because it is named like a vocabulary. `name` may have a folder."""
+    """Whether some tokenizer opens a file of this very name, which may have a folder."""
     is_template = name in _TEMPLATE_FILES or (name.startswith(f"{TEMPLATE_FOLDER}/") and name.endswith(".jinja"))
-    return is_template or _is_setting(name) or name in _declared_vocabularies() or name == "tekken.json"
+    return is_template or _is_setting(name) or name in _declared_vocabularies() or bool(_OF_ANY_CLASS.fullmatch(name))
+
+
+def _vocabulary_in(folder: Folder, folders: list[Folder]) -> list[str]:
+    """The files that this folder's tokenizer opens, besides its settings. Any of `folders` may have the config."""
+    settings, header = _fields(folder, SETTINGS), table.header()
+    config = next((fields for each in (folder, *folders) if "model_type" in (fields := _fields(each, CONFIG))), {})
+    by_type = header["tokenizer_of"].get(str(config.get("model_type")))
+    name = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or by_type).removesuffix("Fast")
+    opened = set(header["tokenizer_files"].get(name, _declared_vocabularies()))
+    if name in _GENERIC and _WHOLE in folder.names:
+        opened = set()
+    if settings.get("auto_map"):
+        code = remote_code([settings], [folder, *folders], Notes(quiet=True))
+        # Code that stays in another repository cannot be asked.
+        named = texts_in(code) if code else [each for each in folder.names if "tiktoken" in each]
+        opened |= {each for each in named if _OF_OWN_CODE.fullmatch(each) and each != CONFIG}
+    return [
+        each for each in folder.names if (each in opened or _OF_ANY_CLASS.fullmatch(each)) and not _is_setting(each)
+    ]
+
+
+def own_files(folder: Folder, folders: list[Folder]) -> list[str]:
+    return [*_vocabulary_in(folder, folders), *filter(_is_setting, folder.names)]
 
 
 def tokenizer_home(folders: list[Folder]) -> Folder | None:
     """A tokenizer's files only work together, so all come from the nearest folder that has a vocabulary."""
-    for belongs in (_is_vocabulary, _is_setting):
-        for folder in folders:
-            if any(map(belongs, folder.names)):
-                return folder
-    return None
+    with_vocabulary = (folder for folder in folders if _vocabulary_in(folder, folders))
+    with_settings = (folder for folder in folders if any(map(_is_setting, folder.names)))
+    return next(with_vocabulary, None) or next(with_settings, None)
 
 
 def tokenizer_files(folders: list[Folder], notes: Notes) -> Companions:
     home = tokenizer_home(folders)
     if home is None:
         return _chat_templates(folders, None)
-    files = {name: copy_of(name, home) for name in home.names if _is_vocabulary(name) or _is_setting(name)}
+    files = {name: copy_of(name, home) for name in own_files(home, folders)}
     run = next((folder for folder in folders[: folders.index(home)] if any(map(_is_setting, folder.names))), None)
     if run and (lost := _tokens_named_in(run) - _tokens_named_in(home)) and (lost := lost - _tokens_in(home).keys()):
         notes.report(
@@ -133,7 +152,7 @@ def _as_files(inline: object, origin: str) -> Companions:
 
 def _tokens_in(folder: Folder) -> dict[str, int]:
     """Each token's id, where a file of text tells; otherwise empty. A large vocabulary is slow to parse."""
-    whole = _fields(folder, "tokenizer.json")
+    whole = _fields(folder, _WHOLE)
     vocabulary = whole["model"].get("vocab") if isinstance(whole.get("model"), dict) else _fields(folder, "vocab.json")
     if not vocabulary and "vocab.txt" in folder.names:
         vocabulary = [[line] for line in folder.read("vocab.txt").decode(errors="replace").split("\n") if line]

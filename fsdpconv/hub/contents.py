@@ -1,7 +1,11 @@
 """Which files of a folder are the model, once the folder is shown to be whole."""
 
+import re
+from pathlib import Path
+
 from fsdpconv.codes import Code
 from fsdpconv.companions.collection import collect
+from fsdpconv.companions.file import copy_of, report_foreign_links
 from fsdpconv.containers.safetensors_file import open_safetensors
 from fsdpconv.errors import DamagedError
 from fsdpconv.model import side_files
@@ -24,6 +28,7 @@ from fsdpconv.writers.layouts.layout import (
 )
 
 CARD = "README.md"
+_LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)([-_](MODEL|CODE|DATA|WEIGHTS|APACHE|MIT))?(\.(md|txt|rst))?", re.IGNORECASE)
 
 
 def is_converted(folder: Place) -> bool:
@@ -31,7 +36,8 @@ def is_converted(folder: Place) -> bool:
     return any(is_weight_file(name) and ".safetensors" in name for name in names)
 
 
-def model_files(folder: Place, notes: Notes) -> list[str]:
+def model_files(folder: Place, notes: Notes) -> dict[str, bytes | Path]:
+    """The weights, what a loader opens beside them, the card and the licence."""
     listed = side_files.Folder(folder, str(folder), True)
     weights = _weights(folder, [name for name in listed.names if is_weight_file(name)])
     config, embedder = side_files.find_config([listed]), find_embedder([listed])
@@ -40,14 +46,14 @@ def model_files(folder: Place, notes: Notes) -> list[str]:
         weights += _weights_of_modules(embedder)
     if not (config or embedder or {ADAPTER, DIFFUSERS_FILE} & set(weights)):
         notes.report(Code.NO_CONFIG, f"{folder} has no config.json, so from_pretrained will not open the repository.")
-    papers = [
-        name for name in listed.names if name == CARD or name.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))
-    ]
-    files = sorted({*weights, *sides, *papers})
+    sides |= {name: copy_of(name, listed) for name in listed.names if name == CARD or _LICENCE.fullmatch(name)}
+    report_foreign_links(sides, notes)
+    files: dict[str, bytes | Path] = {name: Path(str(folder / name)) for name in (*weights, *sides)}
+    files |= {name: file.contents for name, file in sides.items() if isinstance(file.contents, bytes)}
     sent = {*files, *(file.partition("/")[0] for file in files)}
     if skipped := [name for name in (*listed.names, *sorted(listed.subfolders)) if name not in sent]:
         notes.tell(f"Left out, as no part of the model: {some(skipped)}.")
-    return files
+    return dict(sorted(files.items()))
 
 
 def _weights(folder: Place, names: list[str]) -> list[str]:

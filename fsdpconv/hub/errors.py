@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from fsdpconv.errors import Error, OutputError
+from fsdpconv.locations import quoted
 from fsdpconv.storage.retries import kinds_of, patiently, status_of
 
 _T = TypeVar("_T")
@@ -46,7 +47,7 @@ def explained(repo_id: str, token: str | None) -> Iterator[None]:
 
 def _explain(error: BaseException, repo_id: str) -> str:
     status, kinds = status_of(error) or 0, kinds_of(error)
-    detail = " ".join(str(getattr(error, "server_message", None) or error).split())[:300]
+    detail = quoted(Exception(getattr(error, "server_message", None) or error))
     if status == 401:
         return "The Hub did not accept the token (401): it is wrong or has expired. Run `hf auth login` again."
     if status in (403, 404):
@@ -62,4 +63,4 @@ def _explain(error: BaseException, repo_id: str) -> str:
         return "HF_HUB_OFFLINE is set, so the network cannot be used. Unset it to push."
     if not status and _is_of_the_network(error):
         return f"Could not reach the Hub ({detail}). Check the network and any proxy. {_AGAIN}"
-    return f"The upload to {repo_id} failed: {detail} {_AGAIN}"
+    return f"The upload to {repo_id} failed: {detail}. {_AGAIN}"

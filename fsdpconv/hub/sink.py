@@ -3,13 +3,14 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from fsdpconv.hub.upload import Commit, Target, require_within_limits
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import ThreadPool
+from fsdpconv.parallel import ThreadPool, in_background
 from fsdpconv.writers.plan import Plan, PlannedFile
 from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.files import write_file
@@ -53,11 +54,7 @@ class HubSink:
             disk.require_space(self._folder, sum(sorted(file.size for file in self._plan.streamed)[-2:]))
             self._commit = Commit(self._target, self._plan.names, self._notes)
             self._commit.add({file.name: file.data for file in self._plan.files if file.data is not None})
-            self._sender = ThreadPoolExecutor(1)
-            try:
-                yield True
-            finally:
-                self._sender.shutdown(wait=False, cancel_futures=True)
+            yield True
 
     def shares(self) -> Iterator[list[PlannedFile]]:
         yield self._plan.streamed
@@ -74,7 +71,7 @@ class HubSink:
         with disk.writing(f"{path} (TMPDIR chooses the folder)"):
             write_file(file, path, self._pool)
         self._wait()
-        self._sending = self._sender.submit(self._send, file.name, path)
+        self._sending = in_background(partial(self._send, file.name, path))
 
     def _send(self, name: str, path: Path) -> None:
         self._commit.add({name: path})

@@ -14,20 +14,16 @@ from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, is_weight_f
 _OF_AN_ADAPTER = (ADAPTER, ADAPTER_CONFIG, DIFFUSERS_FILE)
 
 
-def _is_tokenizers(name: str) -> bool:
-    return name.startswith("additional_chat_templates/") or ("/" not in name and is_tokenizer_file(name))
-
-
 def stale_files(existing: Collection[str], new: Collection[str], notes: Notes) -> list[str]:
     """Those to remove, because they would stay in force. Any that stay and may matter are warned of."""
     old = sorted(name for name in existing if name not in new)
     is_adapter = all(name in _OF_AN_ADAPTER for name in new if is_weight_file(name))
-    has_tokenizer = any(_is_tokenizers(name) and "template" not in name for name in new)
+    has_tokenizer = any(is_tokenizer_file(name) and "template" not in name for name in new)
 
     def is_replaced(name: str) -> bool:
         if is_weight_file(name):  # A stale model.safetensors would silently override the new index.
             return not is_adapter or name in _OF_AN_ADAPTER
-        if _is_tokenizers(name):
+        if is_tokenizer_file(name):
             return has_tokenizer and not is_adapter
         return is_companion(name) and CONFIG in new and not is_adapter
 
@@ -40,7 +36,7 @@ def stale_files(existing: Collection[str], new: Collection[str], notes: Notes) -
             "of that one.",
             "Unless it is the adapter's base, push to another repository or --revision.",
         )
-    others = [name for name in kept if name.startswith("pytorch_model") or _is_tokenizers(name) or is_companion(name)]
+    others = [name for name in kept if name.startswith("pytorch_model") or is_companion(name)]
     if others:
         notes.report(
             Code.OLDER_FILES,

@@ -1,6 +1,6 @@
 """One commit on the Hub, through huggingface_hub. Files are sent one by one, and none shows before the commit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,13 @@ from fsdpconv.errors import OutputError, UsageError
 from fsdpconv.hub.contents import CARD, model_card
 from fsdpconv.hub.errors import PASSING, explained, persistently
 from fsdpconv.hub.stale import stale_files
+from fsdpconv.locations import printable, quoted
 from fsdpconv.notes import Notes
+from fsdpconv.parallel import in_background
 from fsdpconv.text import size, some
 
 # The Hub's documented limits.
+_SECONDS_OF_SILENCE = 60
 _MOST_FILES = 10_000
 _LARGEST_FILE = 500 * 10**9
 _MOST_INLINE_BYTES = 10**9
@@ -51,8 +54,8 @@ def require_within_limits(sizes: Mapping[str, int]) -> None:
 
 
 class Commit:
-    def __init__(self, target: Target, names: list[str], notes: Notes) -> None:
-        """Creates the repository and the branch. `names` are all the files that will be added."""
+    def __init__(self, target: Target, names: list[str], notes: Notes, card: bytes | None = None) -> None:
+        """Creates the repository and the branch. `names` are all the files that will be added, and `card` is one."""
         from huggingface_hub import HfApi, get_token
 
         with explained(target.repo_id, None):
@@ -64,6 +67,8 @@ class Commit:
         self._target, self._token, self._api, self._id = target, token, HfApi(token=token), target.repo_id
         self._additions: list[Any] = []
         self._inline_bytes = 0
+        if card is not None:
+            self._validate(card)
         self._repository = self._ask(self._api.create_repo, private=not target.public, exist_ok=True)
         self._id = self._repository.repo_id
         if target.revision and target.revision != "main" and not target.revision.startswith("refs/"):
@@ -76,8 +81,34 @@ class Commit:
             notes.tell("Added a minimal model card.")
 
     def _ask(self, method: Any, *arguments: Any, **options: Any) -> Any:
+        return self._waited_for(lambda: method(self._id, *arguments, **options))
+
+    def _waited_for(self, request: Callable[[], Any], passing: Collection[int | None] = PASSING) -> Any:
+        """In another thread, since the client finishes an upload before it heeds Ctrl-C."""
         with explained(self._id, self._token):
-            return persistently(self._id, lambda: method(self._id, *arguments, **options))
+            return in_background(lambda: persistently(self._id, request, passing)).result()
+
+    def _validate(self, card: bytes) -> None:
+        """The client would ask the Hub only for the commit, once every weight has been sent."""
+        from huggingface_hub import constants
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+        def request() -> None:
+            body = {"content": card.decode(), "repoType": "model"}
+            url, headers = f"{constants.ENDPOINT}/api/validate-yaml", build_hf_headers(token=self._token)
+            response = get_session().post(url, json=body, headers=headers, timeout=_SECONDS_OF_SILENCE)
+            if response.status_code == 400:
+                raise OutputError(
+                    f"The Hub rejects the metadata in {CARD}: {quoted(Exception(response.text))}. Nothing was sent. "
+                    "Correct it, and push again."
+                )
+            hf_raise_for_status(response)
+
+        try:
+            card.decode()
+        except UnicodeError:
+            raise OutputError(f"{CARD} is not in UTF-8. Nothing was sent. Save it so, and push again.") from None
+        self._waited_for(request)
 
     def add(self, files: Mapping[str, bytes | Path]) -> None:
         """Sends them, unless the Hub has them already. Afterwards they are no longer needed on disk."""
@@ -107,10 +138,9 @@ class Commit:
         """The URL of the result."""
         target = self._target
         # A commit that timed out may have gone through. Another changes nothing, but would open a second request.
-        with explained(self._id, self._token):
-            commit = persistently(self._id, self._commit, (503,) if target.create_pr else PASSING)
+        commit = self._waited_for(self._commit, (503,) if target.create_pr else PASSING)
         branch = f"/tree/{target.revision}" if target.revision else ""
-        return str(commit.pr_url or f"{self._repository}{branch}")
+        return printable(commit.pr_url or f"{self._repository}{branch}")
 
     def _commit(self) -> Any:
         """Not upload_folder: it may split the work into commits, which leaves a mix of two models in between."""

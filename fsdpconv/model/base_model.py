@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fsdpconv.errors import SourceError
+from fsdpconv.locations import Location, PathLike
 from fsdpconv.model.hub_model import HUB_ID, HubModel
 from fsdpconv.notes import Notes
 from fsdpconv.readers.format import Candidate
@@ -15,7 +16,7 @@ from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.series.grouping import resolve_series
 from fsdpconv.readers.subtrees import select_weights
 from fsdpconv.storage.base import Place
-from fsdpconv.storage.open_files import OpenFiles, PathLike
+from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import Tensors
 
 # model.safetensors, pytorch_model.bin.index.json, diffusion_pytorch_model.fp16-00001-of-00002.safetensors
@@ -69,7 +70,7 @@ class BaseModel:
 
 
 def find_base(name: PathLike, open_files: OpenFiles, option: str = "--model") -> BaseModel:
-    name, place = os.fspath(name), open_files.place(name)
+    name, place = str(Location(name)), open_files.place(name)
     if place.is_file() and place.name in ("config.json", "model_index.json"):
         return BaseModel(name, place.parent)
     if place.is_dir():

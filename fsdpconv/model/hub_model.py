@@ -63,7 +63,7 @@ def _download(name: re.Match[str], option: str) -> str:
     try:
         return patiently(name[0], request)
     except Exception as error:  # The client's classes differ between its releases.
-        raise SourceError(f"{option} {name[0]} does not exist as a folder, and {_cause(error)}".lstrip()) from error
+        raise SourceError(f"{option} {name[0]} does not exist as a folder, and {_cause(error)}".lstrip()) from None
     finally:
         if bars_were_on:
             enable_progress_bars()

@@ -1,8 +1,11 @@
 """The folders that may hold a config and other small files, and the config itself."""
 
-import codecs
+import json
+import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from fsdpconv.model.base_model import BaseModel
@@ -12,6 +15,7 @@ from fsdpconv.storage.base import Place
 
 CONFIG = "config.json"
 _DEEPEST = 4
+_HASH = re.compile(r"[0-9a-f]{30}")
 _DTYPE_MAP = "fqn_to_dtype_mapping.json"
 _SUBFOLDERS = ("huggingface", "hf_metadata", ".hf_metadata", "tokenizer")
 # sentence-transformers before 2.0 did not keep its transformer at the top.
@@ -48,13 +52,25 @@ class Folder:
         return top in self.subfolders and (self.place / name).is_file() if rest else name in self.names
 
     def read(self, name: str) -> bytes:
-        """The file as transformers can read it, which rules out JSON with a byte order mark."""
+        """JSON and a model card come as plain UTF-8, which is all that transformers and the Hub read."""
         file = (self.place / name).open()
         file.refuse_lfs_pointer()
         data = file.read(0, file.size)
-        if name.endswith(".json") and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return data.decode("utf-16", "replace").encode()
-        return data.removeprefix(codecs.BOM_UTF8) if name.endswith(".json") else data
+        if name.endswith((".json", ".md")):
+            with suppress(UnicodeError):  # That is reported when it is parsed.
+                return data.decode(json.detect_encoding(data)).encode()
+        return data
+
+    def foreign_target(self, name: str) -> str | None:
+        """Where a link leads, if that is out of this folder and to a file that may be something else altogether.
+
+        A link to a file of the same name is a way of sharing it, and caches name their files by a hash.
+        """
+        if self.place.remote:
+            return None
+        target = Path((self.place / name).identity())
+        is_the_same = target.name == os.path.basename(name) or _HASH.search(target.name) or target.suffix == ".jinja"
+        return None if is_the_same or target.is_relative_to(self.place.identity()) else str(target)
 
     def read_json(self, name: str) -> dict[str, Any]:
         return (self.place / name).open().read_json()

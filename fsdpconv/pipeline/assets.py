@@ -6,7 +6,7 @@ from dataclasses import replace
 from fsdpconv import jsonfile
 from fsdpconv.codes import Code
 from fsdpconv.companions.collection import collect, config_file, is_companion
-from fsdpconv.companions.file import Companion, Companions
+from fsdpconv.companions.file import Companion, Companions, report_foreign_links
 from fsdpconv.companions.other_library import is_surely_a_models
 from fsdpconv.companions.tokenizer import end_token_id, tokenizer_home
 from fsdpconv.model.base_hints import advice_on_base
@@ -23,8 +23,10 @@ def gather_assets(weights: Weights, job: Job) -> Weights:
     # An adapter is loaded on top of a base model, which brings the config, and can bring the tokenizer.
     config = None if weights.kind is Kind.ADAPTER else weights.config
     if config and config.library is Library.DIFFUSERS:
-        return replace(weights, assets={CONFIG: config_file(config, job.folders)})
+        report_foreign_links(files := {CONFIG: config_file(config, job.folders)}, job.notes)
+        return replace(weights, assets=files)
     files = collect(job.folders, config, job.notes, job.tokenizer, weights.embedder)
+    report_foreign_links(files, job.notes)
     is_sound = _all_parse(files, job)
     home = tokenizer_home([job.tokenizer] if job.tokenizer else job.folders)
     if weights.kind is not Kind.ADAPTER:
@@ -39,7 +41,7 @@ def gather_assets(weights: Weights, job: Job) -> Weights:
 def _all_parse(files: Companions, job: Job) -> bool:
     is_sound = True
     for name, file in files.items():
-        if name.endswith(".json") and (is_companion(name) or "/" in name or name.startswith("sentence_")):
+        if name.endswith(".json") and (is_companion(name) or "/" in name):
             try:
                 json.loads(file.contents if isinstance(file.contents, bytes) else file.contents.read())
             except (ValueError, RecursionError) as error:

@@ -9,10 +9,10 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
+from fsdpconv.locations import Location, PathLike
 from fsdpconv.model.config import parse_setting
 from fsdpconv.names.recognition import TRAINER_OPTIONS
 from fsdpconv.problems import Policy, parse_allowed
-from fsdpconv.storage.open_files import PathLike
 from fsdpconv.tensors.dtypes import DType
 from fsdpconv.transforms.casting import parse_dtype
 from fsdpconv.transforms.edits import parse_rename
@@ -125,7 +125,7 @@ def _settings(value: str | Sequence[str] | Mapping[str, object] | None) -> tuple
 
 
 def _path(value: PathLike | None) -> str | None:
-    return None if value is None else os.fspath(value)
+    return None if value is None else Location(value)
 
 
 def _choice(given: ReadOptions, name: str) -> str:
@@ -189,7 +189,7 @@ def parse_options(given: ReadOptions) -> Options:
 
 
 def source_list(sources: Sources) -> list[str]:
-    paths = [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else [os.fspath(path) for path in sources]
+    paths: list[str] = [Location(path) for path in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     if not paths or not all(paths):
         raise UsageError("SRC is empty. Name the checkpoint's folder.")
     return paths

@@ -1,6 +1,8 @@
 """--step and --last: which of a run's checkpoints are whole, and which the user means."""
 
+import hashlib
 import operator
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +12,9 @@ from typing import NamedTuple
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, SourceError, UnsupportedError
+from fsdpconv.locations import local_path
 from fsdpconv.notes import Notes
+from fsdpconv.pipeline import neighbours
 from fsdpconv.readers.finding.hints import is_named_as_state
 from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.finding.runs import Entry, steps_in
@@ -59,6 +63,13 @@ class Run:
                 f"{some(sources)} have no step in common, so they are not one run's folders on its nodes."
             )
         return cls(sources, steps, found[0].others, key)
+
+    def identity(self) -> str:
+        """A word that is the same for every job on this run, and gives nothing away."""
+        places = sorted(
+            os.path.realpath(path) if (path := local_path(each)) else each.rstrip("/") for each in self.sources
+        )
+        return hashlib.sha256(repr(places).encode()).hexdigest()[:16]
 
     def tell_of_others(self, notes: Notes) -> None:
         if self.others:
@@ -114,7 +125,25 @@ class Run:
             if fault:
                 return Condition(State.UNFINISHED if is_newest and not is_sealed else State.DAMAGED, fault)
             sign = self._sign_of_saving(step, files) if is_newest else None
+            sign = sign or (self._half_there(step, candidate, files) if candidate else None)
         return Condition(State.UNFINISHED, sign) if sign else Condition(State.WHOLE)
+
+    def _half_there(self, step: Entry, candidate: Candidate, files: OpenFiles) -> str | None:
+        """A job that died and was restarted leaves such a step among whole ones, so it need not be the newest."""
+        index = self.steps.index(step)
+        beside = [self.steps[other] for other in (index - 1, index + 1) if 0 <= other < len(self.steps)]
+        own = neighbours.weight_sets(self.places(step, files))
+        for other in beside:
+            theirs = neighbours.weight_sets(self.places(other, files))
+            # What this step has too, and was not taken, is no sign.
+            theirs = {
+                name: each for name, each in theirs.items() if name not in own or name == neighbours.name_of(candidate)
+            }
+            if lacking := neighbours.lacks(candidate, theirs):
+                return f"It lacks {lacking}, which {other.name} has."
+        if not beside and neighbours.is_second_model(candidate):
+            return f"It has only {neighbours.name_of(candidate)}, which trainers save beside the model."
+        return None
 
     def _sign_of_saving(self, step: Entry, files: OpenFiles) -> str | None:
         place = self.places(step, files)[0]

@@ -11,9 +11,8 @@ from typing import Any, BinaryIO, cast
 
 from fsdpconv import jsonfile, limits
 from fsdpconv.codes import Code
-from fsdpconv.errors import DamagedError, SourceError
+from fsdpconv.errors import DamagedError, ForbiddenError, SourceError
 from fsdpconv.storage.crc import Ledger
-from fsdpconv.storage.retries import is_forbidden
 
 _END = 2 << 10
 _LFS_MAGIC = b"version https://git-lfs"
@@ -173,10 +172,8 @@ class Place(ABC):
         """For a folder that is only looked into in passing. One that is closed to us counts as empty."""
         try:
             return self.listing()
-        except SourceError as error:
-            if is_forbidden(error.__cause__):
-                return [], []
-            raise
+        except ForbiddenError:
+            return [], []
 
     @abstractmethod
     def open(self) -> SourceFile: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 
-from fsdpconv.errors import SourceError
+from fsdpconv.errors import ForbiddenError, SourceError
 from fsdpconv.storage.base import Place, SourceFile
 from fsdpconv.storage.crc import Ledger
 
@@ -13,7 +13,8 @@ _LARGEST_READ = 1 << 30  # macOS refuses more than 2 GiB at once.
 
 
 def _unreadable(path: str, error: OSError) -> SourceError:
-    return SourceError(f"Cannot read {path}: {error.strerror or error}. Nothing was changed.")
+    kind = ForbiddenError if isinstance(error, PermissionError) else SourceError
+    return kind(f"Cannot read {path}: {error.strerror or error}. Nothing was changed.")
 
 
 class LocalFiles:

@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import TYPE_CHECKING
 
+from fsdpconv.locations import Location, PathLike, local_path
 from fsdpconv.storage.base import Place, SourceFile
 from fsdpconv.storage.crc import Ledger
 from fsdpconv.storage.local import LocalFiles, LocalPlace
 
 if TYPE_CHECKING:
     from fsdpconv.storage.remote import RemoteFiles
-
-PathLike = str | os.PathLike[str]
-# s3://bucket/run, simplecache::https://host/run
-_URL = re.compile(r"([a-z]+::)*[a-z][a-z0-9+]+://")
-
-
-def is_url(location: PathLike) -> bool:
-    return _URL.match(os.fspath(location)) is not None
 
 
 class OpenFiles:
@@ -31,14 +23,13 @@ class OpenFiles:
         self._remote: RemoteFiles | None = None
 
     def place(self, location: PathLike) -> Place:
-        text = os.fspath(location).removeprefix("file://")
-        if not is_url(text):
-            return LocalPlace(os.path.expanduser(text), self._local)
+        if (path := local_path(location)) is not None:
+            return LocalPlace(path, self._local)
         if self._remote is None:
             from fsdpconv.storage.remote import RemoteFiles
 
             self._remote = RemoteFiles(self.ledger)
-        return self._remote.place(text)
+        return self._remote.place(Location(location))
 
     @property
     def files(self) -> list[SourceFile]:

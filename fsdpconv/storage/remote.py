@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fsdpconv.errors import SourceError
+from fsdpconv.locations import Location
 from fsdpconv.storage.base import Place, SourceFile
 from fsdpconv.storage.crc import Ledger
 from fsdpconv.storage.systems import System, connect
@@ -26,8 +27,8 @@ class RemoteFiles:
         self.ledger = ledger
         self.files: dict[str, RemoteFile] = {}
 
-    def place(self, url: str) -> RemotePlace:
-        return RemotePlace(*connect(url), self)
+    def place(self, location: Location) -> RemotePlace:
+        return RemotePlace(*connect(location), self)
 
     def forget_listings(self) -> None:
         for system in {file.place.system for file in self.files.values()}:
@@ -106,8 +107,8 @@ class RemoteFile(SourceFile):
     def _fetch(self, start: int, stop: int) -> bytes:
         try:
             return self.place.system.fetch(self.place.path, start, stop)
-        except FileNotFoundError as error:
-            raise self.changed() from error
+        except FileNotFoundError:
+            raise self.changed() from None
 
     def require_unchanged(self) -> None:
         if self.place.system.may_change(self.place.path):
@@ -150,13 +151,13 @@ class RemotePlace(Place):
         return [name for name in kinds if kinds[name] == "directory"], [name for name in kinds if kinds[name] == "file"]
 
     def open(self) -> RemoteFile:
-        url = str(self)
-        if url not in self._pool.files:
-            self._pool.files[url] = RemoteFile(self, self._pool.ledger)
-        return self._pool.files[url]
+        identity = self.identity()
+        if identity not in self._pool.files:
+            self._pool.files[identity] = RemoteFile(self, self._pool.ledger)
+        return self._pool.files[identity]
 
     def identity(self) -> str:
-        return str(self)
+        return self.system.identity_of(self.path)
 
     def __str__(self) -> str:
         return self.system.url_of(self.path)

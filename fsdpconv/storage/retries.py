@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from fsdpconv.errors import SourceError
+from fsdpconv.errors import ForbiddenError, SourceError
+from fsdpconv.locations import Location, quoted
 from fsdpconv.notes import LOG
 
 _T = TypeVar("_T")
@@ -15,6 +16,8 @@ _TOO_MANY_REQUESTS = 429
 _LONGEST_WAIT = 310.0
 _USUAL_WAIT = 30.0
 _MOST_WAITS = 12
+# hf_xet, which sends the Hub's large files, raises a plain ConnectionError for any status, which it gives in words.
+_XET_STATUS = re.compile(r"HTTP status \w+ error \(([0-9]{3})")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -27,12 +30,14 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _answer(error: BaseException | None) -> tuple[int | None, Any]:
-    """The HTTP status and headers, wherever requests, httpx or aiohttp keeps them."""
+    """The HTTP status and headers, wherever requests, httpx, aiohttp or hf_xet keeps them."""
     for each in _chain(error):
         holder = getattr(each, "response", None) if hasattr(getattr(each, "response", None), "status_code") else each
         status = getattr(holder, "status_code", None) or getattr(holder, "status", None)
         if isinstance(status, int):
             return status, getattr(holder, "headers", None) or {}
+        if isinstance(each, ConnectionError) and (stated := _XET_STATUS.search(str(each))):
+            return int(stated[1]), {}
     return None, {}
 
 
@@ -70,7 +75,8 @@ def patiently(label: str, request: Callable[[], _T]) -> _T:
     return request()
 
 
-def retried(label: str, request: Callable[[], _T]) -> _T:
+def retried(label: str, request: Callable[[], _T], location: Location | None = None) -> _T:
+    """No error is chained to the library's, which a traceback would print with the secrets of `location`."""
     delays = list(_RETRY_DELAYS)
     while True:
         try:
@@ -80,13 +86,13 @@ def retried(label: str, request: Callable[[], _T]) -> _T:
         except Exception as error:
             # fsspec calls any file on a web server missing that it cannot get at.
             if isinstance(error, FileNotFoundError) and status_of(error) in (None, 404, 410):
-                raise
+                raise FileNotFoundError(label) from None
             advice = advice_if_hopeless(error)
             if advice or not delays:
-                reason = " ".join(str(error).split())[:200] or type(error).__name__
                 status = f" ({status_of(error)})" if status_of(error) else ""
                 advice = advice or "Check the network, then run again with --resume."
-                raise SourceError(f"Cannot read {label}{status}: {reason.rstrip('.')}. {advice}") from error
+                kind = ForbiddenError if is_forbidden(error) else SourceError
+                raise kind(f"Cannot read {label}{status}: {quoted(error, location)}. {advice}") from None
             time.sleep(delays.pop(0))
 
 

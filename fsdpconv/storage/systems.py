@@ -2,64 +2,83 @@
 
 from __future__ import annotations
 
+import hashlib
+import logging
 import posixpath
 import re
 import threading
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from fsdpconv.errors import SourceError, UnsupportedError, missing_extra
+from fsdpconv.locations import Location, printable, quoted, split, without_secrets
 from fsdpconv.storage.retries import retried
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _SECONDS_OF_SILENCE = 60
 _AT_COMMIT = re.compile(r"@[0-9a-f]{40}/")
-_PASSWORD = re.compile(r"(://[^/:@]*):[^/@]*@")
 _MOST_HANDLES = 64
 
 
-def connect(url: str) -> tuple[System, str]:
+def connect(location: Location) -> tuple[System, str]:
     """The system of a URL, and the path on it."""
     # Ranges are planned, and each is read once, so a cache would only copy whole files to disk.
-    url = re.sub(r"^((simple|file|block)cache::)+", "", url)
+    url = re.sub(r"^((simple|file|block)cache::)+", "", location.secret)
     url = re.sub(r"^gcs://", "gs://", re.sub(r"^s3a://", "s3://", url))  # One place has one name.
-    scheme = url.partition("://")[0]
+    scheme, location = url.partition("://")[0], Location(url)
+    _keep_secrets_out_of_fsspecs_log()
     try:
         from fsspec.core import url_to_fs
 
         # Fresh listings: a cached one would hide a source that changed.
         files, path = url_to_fs(url, skip_instance_cache=True)
     except ImportError as error:
-        raise missing_extra(_EXTRAS.get(scheme, "remote"), f"Reading {scheme}:// ({error})") from error
+        raise missing_extra(_EXTRAS.get(scheme, "remote"), f"Reading {scheme}:// ({quoted(error, location)})") from None
     except ValueError as error:
-        raise UnsupportedError(f"Cannot open {_shown(url)}: {error}.") from error
+        raise UnsupportedError(f"Cannot open {location}: {quoted(error, location)}.") from None
     except Exception as error:  # Archives and some servers are opened at once.
-        raise SourceError(f"Cannot open {_shown(url)}: {str(error) or type(error).__name__}.") from error
+        raise SourceError(f"Cannot open {location}: {quoted(error, location)}.") from None
     # `tar cf run.tar .` puts ./ before every name.
     if scheme == "tar" and not path.startswith(".") and any(name.startswith("./") for name in files.index):
         path = f"./{path}"
     kinds = {"hf": _Hub, "http": _Web, "https": _Web, "file": System}
     kind = kinds.get(scheme, System if files.async_impl else _Serial)
-    return kind(files, url, path), path.rstrip("/")
+    path = str(location) if kind is _Web else path  # There the path is the whole URL.
+    return kind(files, location, path), path.rstrip("/")
 
 
-def _shown(url: str) -> str:
-    return _PASSWORD.sub(r"\1@", url)
+@cache
+def _keep_secrets_out_of_fsspecs_log() -> None:
+    """At the level DEBUG it logs each URL."""
+
+    def hide(record: logging.LogRecord) -> bool:
+        record.msg, record.args, record.exc_info = without_secrets(record.getMessage()), (), None
+        return True
+
+    logging.getLogger("fsspec.http").addFilter(hide)
 
 
 class System:
     keeps_listings = True
 
-    def __init__(self, files: Any, url: str, path: str) -> None:
-        self.files = files
+    def __init__(self, files: Any, location: Location, path: str) -> None:
+        self.files, self.location = files, location
         # A path alone does not say on which host, or in which archive, it is.
-        own, chained, rest = url.partition("::")
+        own, chained, rest = location.partition("::")
         own, path = own.rstrip("/"), path.rstrip("/")
-        self._before = _shown(own.removesuffix(path)) if own.endswith(path) and path else None
-        self._after = _shown(chained + rest)
+        self._before = own.removesuffix(path) if own.endswith(path) and path else None
+        self._after = chained + rest
 
     def url_of(self, path: str) -> str:
-        return (self.files.unstrip_protocol(path) if self._before is None else self._before + path) + self._after
+        """Its printable form."""
+        return (
+            printable(self.files.unstrip_protocol(path) if self._before is None else self._before + path) + self._after
+        )
+
+    def identity_of(self, path: str) -> str:
+        queries = "".join(self.location.queries).encode(errors="replace")
+        return f"{self.url_of(path)} {hashlib.sha256(queries).hexdigest()}" if queries else self.url_of(path)
 
     def forget_listings(self) -> None:
         self.files.invalidate_cache()
@@ -69,14 +88,14 @@ class System:
 
     def info(self, path: str) -> dict[str, Any] | None:
         try:
-            return retried(self.url_of(path), lambda: self._info(path))
+            return retried(self.url_of(path), lambda: self._info(path), self.location)
         except FileNotFoundError:
             return None
 
     def kinds_in(self, path: str) -> dict[str, str]:
         """Whether each name in a folder is a file or a directory."""
         try:
-            entries = retried(self.url_of(path), lambda: self._entries(path))
+            entries = retried(self.url_of(path), lambda: self._entries(path), self.location)
         except FileNotFoundError:
             return {}
         names = {entry["name"].rstrip("/"): entry["type"] for entry in entries}
@@ -91,7 +110,7 @@ class System:
                 raise OSError(f"the server sent {len(data):,} bytes where {stop - start:,} were asked for")
             return data
 
-        return retried(self.url_of(path), request)
+        return retried(self.url_of(path), request, self.location)
 
     def _info(self, path: str) -> dict[str, Any]:
         return dict(self.files.info(path))
@@ -106,8 +125,8 @@ class System:
 class _Serial(System):
     """An archive, or a server with one connection. Its files share one position, so threads must take turns."""
 
-    def __init__(self, files: Any, url: str, path: str) -> None:
-        super().__init__(files, url, path)
+    def __init__(self, files: Any, location: Location, path: str) -> None:
+        super().__init__(files, location, path)
         self._turn = threading.Lock()
         self._handles: dict[str, Any] = {}
 
@@ -132,19 +151,31 @@ class _Serial(System):
 
 
 class _Web(System):
-    """A web server has no folders, only pages with links."""
+    """A web server has no folders, only pages with links. Paths are printable, and each request adds the secrets."""
 
     keeps_listings = False
 
+    def _with_login(self, path: str) -> str:
+        given = split(self.location.secret)
+        return f"{given.scheme}://{given.netloc}{split(path).path}"
+
+    def _address(self, path: str) -> str:
+        query = split(self.location.secret).query
+        return f"{self._with_login(path)}?{query}" if query else self._with_login(path)
+
     def _info(self, path: str) -> dict[str, Any]:
-        info = super()._info(path)
+        info = super()._info(self._address(path))
         if info.get("mimetype") == "text/html":
             with suppress(FileNotFoundError):
                 return info | {"type": "directory"} if self._entries(path) else info
         return info
 
     def _entries(self, path: str) -> list[dict[str, Any]]:
-        return [entry for entry in super()._entries(f"{path}/") if "?" not in entry["name"]]
+        entries = super()._entries(f"{self._with_login(path)}/")
+        return [entry | {"name": printable(entry["name"])} for entry in entries if "?" not in entry["name"]]
+
+    def _range(self, path: str, start: int, stop: int) -> bytes:
+        return super()._range(self._address(path), start, stop)
 
 
 class _Hub(System):

@@ -18,7 +18,7 @@ import transformers
 
 from fsdpconv.fit import table
 from scripts.model_table.entries import entry_for
-from scripts.model_table.tokenizers import tokenizer_files
+from scripts.model_table.tokenizers import tokenizer_files, tokenizer_of
 from scripts.model_table.types import MODEL_TYPES
 
 
@@ -41,6 +41,7 @@ def main(wanted):
         "version": table.FORMAT_VERSION,
         "transformers": transformers.__version__,
         "tokenizer_files": tokenizer_files(),
+        "tokenizer_of": tokenizer_of(),
     }
     rows = [json.dumps(header), *(line for _, line in sorted(lines.items()) if line)]
     table.PATH.write_text("".join(f"{row}\n" for row in rows))

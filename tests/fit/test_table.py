@@ -153,5 +153,5 @@ def test_the_most_trained_models_need_no_import(name):
 
 
 def test_every_declared_tokenizer_file_is_fetched_from_the_hub():
-    for name in table.header()["tokenizer_files"]:
+    for name in {name for names in table.header()["tokenizer_files"].values() for name in names}:
         assert any(fnmatch.fnmatch(name, pattern) for pattern in SMALL_FILES), name

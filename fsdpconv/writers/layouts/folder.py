@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fsdpconv.companions.collection import stays_in_force
+from fsdpconv.companions.collection import is_companion
 from fsdpconv.errors import AmbiguousError, OutputError
 from fsdpconv.model import pipelines
 from fsdpconv.model.side_files import CONFIG
@@ -41,7 +41,7 @@ def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place | No
 
 
 def _is_of_the_older_model(name: str) -> bool:
-    return is_weight_file(name) or stays_in_force(name)
+    return is_weight_file(name) or is_companion(name)
 
 
 def _into_own_folder(

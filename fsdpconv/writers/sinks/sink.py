@@ -24,19 +24,17 @@ class Terms:
     fingerprint: str
     part: Part
     resume: bool = False
-    fsync: bool = False
+    fsync: bool = True
     read_back: bool = False
     has_seen_damage: Callable[[], bool] = lambda: False
     """Whether the values so far have a problem, which a run that keeps their file must find out again."""
+    run: str | None = None
+    """Stands for the run that this is a step of, so that a later job on it knows unfinished work as its own."""
 
     @property
     def continues(self) -> bool:
         """Whether what other runs have finished is kept."""
         return self.resume or self.part.of > 1
-
-    @property
-    def durable(self) -> bool:
-        return self.fsync or self.part.of > 1
 
 
 class Sink(Protocol):

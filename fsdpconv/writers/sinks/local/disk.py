@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -100,6 +100,13 @@ def flush(path: Path, *, evict: bool = False) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def flush_all(folder: Path, names: Collection[str]) -> None:
+    """The named files in a folder, and then the folders that lead to them."""
+    subfolders = {str(parent) for name in names for parent in Path(name).parents}
+    for path in (*(folder / name for name in (*names, *subfolders)), folder.parent):
+        flush(path)
 
 
 def temporary_name(path: Path) -> Path:

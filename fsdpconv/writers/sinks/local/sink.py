@@ -29,7 +29,7 @@ class LocalSink:
         self._in_hand: list[PlannedFile] = []
 
     def _new_staging(self) -> Staging:
-        return Staging(self._destination, self._plan, self._terms.fingerprint, self._terms.part.of)
+        return Staging(self._destination, self._plan, self._terms)
 
     def rehearse(self) -> None:
         with disk.writing(self.label):
@@ -99,10 +99,8 @@ class LocalSink:
         return all(is_copy_of(file, out.folder / file.name, self._pool.unwatched()) for file in smallest_first)
 
     def _adopt_result(self) -> None:
-        folder = self._destination.folder
         if self._terms.fsync:
-            for path in (*(folder / name for name in self._plan.names), folder, folder.parent):
-                disk.flush(path)
+            disk.flush_all(self._destination.folder, self._plan.names)
         self._staging.discard_if_idle()
 
     def shares(self) -> Iterator[list[PlannedFile]]:
@@ -148,7 +146,7 @@ class LocalSink:
         try:
             digest: Digest = []
             write_file(file, temporary, self._pool, digest if terms.read_back else None)
-            if terms.durable or terms.read_back:
+            if terms.fsync or terms.read_back:
                 disk.flush(temporary, evict=terms.read_back)
             if terms.read_back and not reads_back(temporary, digest, self._pool):
                 raise OutputError(
@@ -169,6 +167,6 @@ class LocalSink:
         if not self._is_last:
             return Outcome(complete=False, awaited=self._awaited)
         with uninterrupted():
-            committed = staging.commit(durable=self._terms.durable)
+            committed = staging.commit(durable=self._terms.fsync)
             self._keep = not committed
         return Outcome(committed)

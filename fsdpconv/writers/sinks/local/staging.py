@@ -2,7 +2,8 @@
 
 lock                        exclusive for a lone run, shared among workers
 <fingerprint>-of-<parts>/   one conversion; another source or other options get another folder
-    state.json              format version, release, and the boot in which the shards were written
+    state.json              format version, release, the boot in which the shards were written, whether they are
+                            flushed, and for --step all the run
     files/                  finished files, each of which arrives by rename
     overflow-<shard>        a cast overflowed, or other values had a problem, by the end of that shard
     done-<part>             a worker has finished its share; holds its fingerprint, and whether it verified
@@ -16,18 +17,20 @@ import glob
 import hashlib
 import os
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fsdpconv import jsonfile
-from fsdpconv.errors import OutputError
+from fsdpconv.errors import Error, OutputError
 from fsdpconv.version import VERSION
 from fsdpconv.writers.plan import Plan
 from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.destination import STAGING, Destination
 from fsdpconv.writers.sinks.local.files import is_copy_of
 from fsdpconv.writers.sinks.local.lock import Lock
+from fsdpconv.writers.sinks.sink import Terms
 
 FORMAT_VERSION = 1
 _STATE = "state.json"
@@ -52,7 +55,8 @@ def _flattened(name: str) -> str:
 
 
 def _read_state(work: Path) -> dict[str, Any]:
-    state = jsonfile.parse_object((work / _STATE).read_bytes() or b"{}", work / _STATE)
+    # A power cut may have left it empty, or as zeros.
+    state = jsonfile.parse_object((work / _STATE).read_bytes().strip(b"\0") or b"{}", work / _STATE)
     if state.get("version", FORMAT_VERSION) != FORMAT_VERSION:
         raise OutputError(f"{work.parent} was written by a newer fsdpconv. Upgrade, or delete it to start again.")
     return state
@@ -64,11 +68,29 @@ def _write_state(work: Path, **fields: object) -> None:
     os.replace(temporary, work / _STATE)
 
 
+def discard_abandoned(folder: Path, run: str, wanted: Collection[str]) -> None:
+    """Remove what a killed job on this run left in `folder` for any step but the `wanted` ones."""
+    spared = {_root_for(folder / name) for name in wanted}
+    for root in {*folder.glob(f".*{STAGING}"), *folder.glob(f"*/{STAGING}")} - spared:
+        with suppress(OSError, Error):
+            works = [work for work in root.iterdir() if (work / _STATE).exists()]
+            # In the middle of a commit, these are the only copy of some of the model's files.
+            is_committing = any((work / phase).exists() for work in works for phase in _PHASES)
+            if works and not is_committing and all(_read_state(work).get("run") == run for work in works):
+                lock = Lock(root / "lock")
+                try:
+                    if lock.acquire():
+                        shutil.rmtree(root)
+                finally:
+                    lock.close()
+
+
 class Staging:
-    def __init__(self, destination: Destination, plan: Plan, fingerprint: str, parts: int) -> None:
-        self._destination, self._plan, self._fingerprint, self._parts = destination, plan, fingerprint, parts
+    def __init__(self, destination: Destination, plan: Plan, terms: Terms) -> None:
+        self._destination, self._plan, self._terms = destination, plan, terms
+        self._fingerprint, self._parts = terms.fingerprint, terms.part.of
         self.root = _root_for(destination.path)
-        self.work = self.root / f"{fingerprint}-of-{parts}"
+        self.work = self.root / f"{self._fingerprint}-of-{self._parts}"
         self.files = self.work / "files"
         self._new_parents = [folder for folder in self.root.parents if not folder.exists()]
         self._lock: Lock | None = None
@@ -92,8 +114,9 @@ class Staging:
             self._create()
         state = _read_state(self.work)
         is_own = state.get("release") == VERSION and not state.get("inherited")
-        # Workers flush every shard, since they share them through a network file system.
-        is_intact = self._parts > 1 or (state.get("boot") is not None and state["boot"] == disk.boot_id())
+        # Workers run on other machines, so only a flush can vouch for their shards.
+        is_flushed = self._parts > 1 and bool(state.get("flushed"))
+        is_intact = is_flushed or (state.get("boot") is not None and state["boot"] == disk.boot_id())
         self.trusted = is_own and is_intact
         self._commit_lock = Lock(self.work / "commit.lock")
 
@@ -173,7 +196,7 @@ class Staging:
         """By rename, so that of several workers one makes the folder and none sees it half made."""
         draft = self.root / f"{os.urandom(6).hex()}.draft"
         (draft / "files").mkdir(parents=True)
-        _write_state(draft, boot=disk.boot_id())
+        _write_state(draft, boot=disk.boot_id(), flushed=self._terms.fsync, run=self._terms.run)
         try:
             os.rename(draft, self.work)
         except OSError:
@@ -236,6 +259,8 @@ class Staging:
         if not self.become_committer() or (self.files.exists() and not self._release_files(durable=durable)):
             return False
         if clearing.exists():
+            for folder in (self.work, self.root, self.root.parent) if durable else ():
+                disk.flush(folder)  # The way to the new files must be on the disk before any old one goes.
             out.clear(plan, durable=durable)
             os.rename(clearing, installing)
         if installing.exists():
@@ -257,8 +282,8 @@ class Staging:
                     if path.relative_to(self.files).as_posix() not in names:
                         path.unlink()
             if durable:
-                for folder in {(self.files / name).parent for name in names}:
-                    disk.flush(folder)
+                # Another worker, or the run that is being resumed, may not have flushed its files.
+                disk.flush_all(self.files, names)
             # The rename is the claim: it has one winner even where locks do not reach other machines.
             os.rename(self.files, self.work / _PHASES[0] if out.folder.exists() else out.folder)
         except FileNotFoundError:

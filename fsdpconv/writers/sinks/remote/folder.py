@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import Error, OutputError, UsageError
+from fsdpconv.locations import quoted
 from fsdpconv.notes import Notes
 from fsdpconv.readers.finding.search import holds_shards
 from fsdpconv.readers.series.file_names import names_a_rank
@@ -40,9 +41,9 @@ class RemoteFolder:
         except (Error, MemoryError):
             raise
         except Exception as error:  # Each client has exception classes of its own.
-            reason = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+            reason = quoted(error, self.place.system.location)
             advice = advice_if_hopeless(error) or "Check the URL and the network, then run again."
-            raise OutputError(f"Cannot write {self.label}: {reason}. The source is untouched. {advice}") from error
+            raise OutputError(f"Cannot write {self.label}: {reason}. The source is untouched. {advice}") from None
 
     def names_in(self, subfolder: str = "") -> list[str]:
         """As they are now."""
@@ -95,16 +96,23 @@ class RemoteFolder:
             self._files.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
         self._files.pipe_file(self._path(name), data)
 
-    def remove(self, name: str, *, recursive: bool = False) -> None:
+    def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            if recursive:
-                self.place.system.forget_listings()
-                for path in self._files.find(self._path(name)):  # Not `rm`, which takes brackets for a pattern.
+            self._files.rm_file(self._path(name))
+
+    def remove_folder(self, name: str) -> None:
+        """Not by fsspec's `rm`, which takes brackets and stars in a path for a pattern."""
+        self.place.system.forget_listings()
+        with suppress(FileNotFoundError):
+            found = self._files.find(self._path(name), withdirs=not is_s3(self._files), detail=True)
+            for path in sorted(found, reverse=True):  # What a folder holds comes before it.
+                if found[path]["type"] != "directory":
                     self._files.rm_file(path)
-                if not is_s3(self._files) and self._files.exists(self._path(name)):
-                    self._files.rm(self._path(name), recursive=True)
-            else:
-                self._files.rm_file(self._path(name))
+                    continue
+                # In an object store it has gone with its last file. adlfs removes one only as if it were a file.
+                for remove in (self._files.rmdir, self._files.rm_file):
+                    with suppress(OSError):
+                        remove(path)
 
     def begin(self, file: PlannedFile) -> Upload:
         if is_s3(self._files):

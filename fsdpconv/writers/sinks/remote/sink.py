@@ -3,6 +3,7 @@
 An object store cannot rename a folder, so shards go straight to their names, and empty marks say which are finished:
 
     .fsdpconv-partial/fresh                         OUT was empty before
+    .fsdpconv-partial/run-<word>                    OUT is for a step of the run that this stands for
     .fsdpconv-partial/v1-<fingerprint>/begun        one conversion; the 1 is the version of this format
     .fsdpconv-partial/v1-<fingerprint>/<shard>      that shard is whole; with `.sound`, its values showed no damage
     .fsdpconv-partial/v1-<fingerprint>/done-<part>  a worker has finished its share
@@ -17,10 +18,12 @@ from functools import partial
 
 from zlib_ng.zlib_ng import crc32
 
+from fsdpconv.companions.collection import is_companion
 from fsdpconv.companions.tokenizer import TEMPLATE_FOLDER
 from fsdpconv.errors import DamagedError, OutputError, UnsupportedError
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
+from fsdpconv.writers.layouts.layout import ENTRY_POINTS, is_weight_file
 from fsdpconv.writers.plan import Part, Plan, PlannedFile
 from fsdpconv.writers.sinks.local.destination import STAGING
 from fsdpconv.writers.sinks.local.files import Digest
@@ -30,6 +33,18 @@ from fsdpconv.writers.sinks.sink import Outcome, Terms
 from fsdpconv.writers.streaming import has_contents, stream
 
 _BEGUN = "begun"
+
+
+def discard_abandoned(folder: RemoteFolder, run: str, notes: Notes) -> None:
+    """Remove the unfinished result of a step, if a job on this run began it in an empty folder."""
+    with folder.writing():
+        names = folder.entries()
+        if {FRESH, f"run-{run}"} <= set(folder.names_in(STAGING)) and not set(names) & set(ENTRY_POINTS):
+            folder.abort_uploads(is_weight_file, notes)
+            for name in names:
+                if is_weight_file(name) or is_companion(name):
+                    folder.remove(name)
+            folder.remove_folder(STAGING)
 
 
 class RemoteSink:
@@ -96,9 +111,11 @@ class RemoteSink:
                         f"{self.label} holds parts of a conversion with another source, other options or another "
                         f"number of workers. Give every worker the same command, or delete its {STAGING}."
                     )
-                folder.remove(f"{STAGING}/{other}", recursive=True)
+                folder.remove_folder(f"{STAGING}/{other}")
         if not folder.entries():
             folder.put(f"{STAGING}/{FRESH}", b"")
+        if self._terms.run:
+            folder.put(f"{STAGING}/run-{self._terms.run}", b"")
         loading = [name for name in self._outgoing() if name in self._plan.entry_points]
         self._holds_back = bool(loading) and (is_alone or self._is_for_one)
         for name in () if self._holds_back else loading:
@@ -200,7 +217,7 @@ class RemoteSink:
     def _tidy(self) -> None:
         if not self._folder.only_file:
             self._folder.abort_uploads(self._plan.replaces, self._notes)
-            self._folder.remove(STAGING, recursive=True)
+            self._folder.remove_folder(STAGING)
 
     def _holds_result(self) -> bool:
         """A worker that is run again may find that the others have finished the job."""

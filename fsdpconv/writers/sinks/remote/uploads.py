@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,10 @@ from typing import Any, Protocol
 _LEAST_PART = 16 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000.
 _PARTS_IN_FLIGHT = 4
+# The systems whose `mv` is one rename, of just the path that it is given.
+_RENAMING = {"file", "sftp", "ftp", "smb", "hdfs", "webhdfs", "dbfs"}
+_LEAST_COPY_SECONDS = 600
+_SLOWEST_COPY = 5 << 20  # Bytes a second.
 
 
 class Upload(Protocol):
@@ -106,16 +111,38 @@ class Renamed:
         self._files, self._path, self._temporary = files, path, temporary
         for each in (path, temporary):
             files.makedirs(posixpath.dirname(each), exist_ok=True)
-        self._stream = files.open(temporary, "wb")
+        self._stream, self._size = files.open(temporary, "wb"), 0
 
     def write(self, block: memoryview) -> None:
         self._stream.write(bytes(block))
+        self._size += len(block)
 
     def finish(self) -> None:
         self._stream.close()
 
     def publish(self) -> None:
-        self._files.mv(self._temporary, self._path)
+        """Not by fsspec's own `mv`, which takes brackets and stars in a path for a pattern."""
+        files = self._files
+        protocols = {files.protocol} if isinstance(files.protocol, str) else set(files.protocol)
+        if protocols & _RENAMING:
+            files.mv(self._temporary, self._path)
+        elif "gs" in protocols and hasattr(files, "mv_file"):  # One request, which copies nothing.
+            files.mv_file(self._temporary, self._path)
+        else:
+            files.cp_file(self._temporary, self._path)
+            self._await_copy()
+            files.rm_file(self._temporary)
+
+    def _await_copy(self) -> None:
+        """adlfs only starts a copy. Until that ends the new blob is empty, and it fails if its source is removed."""
+        deadline = time.monotonic() + _LEAST_COPY_SECONDS + self._size / _SLOWEST_COPY
+        while True:
+            self._files.invalidate_cache()
+            if self._files.size(self._path) == self._size:
+                return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the store has not finished copying {posixpath.basename(self._path)}")
+            time.sleep(1)
 
     def discard(self) -> None:
         self._stream.close()

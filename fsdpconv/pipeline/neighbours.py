@@ -1,0 +1,60 @@
+"""What a step lacks that its own files cannot show, and the steps beside it can."""
+
+import re
+
+from fsdpconv.errors import Error
+from fsdpconv.readers.finding.hints import is_named_as_consolidated, is_named_as_state
+from fsdpconv.readers.finding.search import search
+from fsdpconv.readers.format import Candidate
+from fsdpconv.storage.base import Place
+
+_SECOND_MODEL = re.compile(r"(^|[/_.-])(critic|ema|ref|reference|reward|teacher|value)(?![a-z])", re.IGNORECASE)
+# These say how many files they have.
+_SELF_DESCRIBING = ("dcp", "deepspeed")
+
+
+def name_of(candidate: Candidate) -> str:
+    """The same in every step."""
+    return re.sub(
+        r"[0-9]+",
+        "*",
+        "/".join(candidate.subpath if candidate.whole_folder else (*candidate.subpath, candidate.pattern)),
+    )
+
+
+def weight_sets(places: list[Place]) -> dict[str, Candidate]:
+    try:
+        return {name_of(candidate): candidate for candidate in search(places) if not is_named_as_state(candidate)}
+    except Error:
+        return {}
+
+
+def is_second_model(candidate: Candidate) -> bool:
+    """Whether it is named as the weights that trainers save beside the model."""
+    return _SECOND_MODEL.search(name_of(candidate)) is not None
+
+
+def lacks(own: Candidate, neighbour: dict[str, Candidate]) -> str | None:
+    """What a step whose weights are `own` lacks, going by another step's sets of weights."""
+    twin = neighbour.get(name_of(own))
+    for name, other in neighbour.items() if twin else ():
+        # Anyone may have put a gathered copy or an export beside the earlier weights. A trainer writes shards.
+        is_copy = is_named_as_consolidated(other) and not other.sharded and not is_second_model(own)
+        if other is not twin and not is_copy and not is_second_model(other):
+            return name or "weights at its top"
+    return "the files of some ranks" if twin and _has_fewer_ranks(own, twin) else None
+
+
+def _has_fewer_ranks(own: Candidate, twin: Candidate) -> bool:
+    """Fewer files alone show nothing, since a job can be restarted on fewer ranks. It then saves as much as before."""
+    if len(own.files) >= len(twin.files) or own.format.name in _SELF_DESCRIBING:
+        return False
+    try:
+        now, before = own.read(), twin.read()
+    except Error:
+        return False
+    if now.shapes_inferred or now.format.endswith("-ranks"):
+        return sum(t.numel for t in now.tensors.values()) < sum(t.numel for t in before.tensors.values())
+    # Each file holds whole tensors, or an equal slice of flat ones.
+    size, full = (sum(file.open().size for file in each.files) for each in (own, twin))
+    return len(now.tensors) < len(before.tensors) or size < full * (1 - 0.5 / len(twin.files))
