@@ -10,6 +10,19 @@ import pytest
 
 from fsdpconv.cli.main import run
 from tests.support.common import CASES
+from tests.support.skips import is_expected
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail on a skip that support/skips.py does not list")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--strict-skips") and not is_expected(reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"A skip that tests/support/skips.py does not list. {reason}"
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -33,5 +46,5 @@ def cli(capsys):
 
 @pytest.fixture
 def copy_case(tmp_path):
-    """Copy a fixture into the working directory, where it may be damaged."""
-    return lambda name: shutil.copytree(CASES / name, tmp_path, dirs_exist_ok=True)
+    """Copy a fixture into the working directory, where it may be damaged. The copies have today's date."""
+    return lambda name: shutil.copytree(CASES / name, tmp_path, copy_function=shutil.copy, dirs_exist_ok=True)

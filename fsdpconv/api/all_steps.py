@@ -18,6 +18,7 @@ from fsdpconv.pipeline.options import Options
 from fsdpconv.pipeline.runs import Condition, Run, State
 from fsdpconv.pipeline.weights import Weights
 from fsdpconv.readers.finding.runs import Entry
+from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.writers.earlier_result import first_difference
 from fsdpconv.writers.layouts.folder import plan_folder
@@ -64,6 +65,11 @@ def convert_all_steps(sources: list[str], out: Location, options: Options, writi
     )
 
 
+def _holds_a_file(place: Place) -> bool:
+    folders, names = place.listing()
+    return bool(names) or any(_holds_a_file(place / folder) for folder in folders)
+
+
 class _Batch:
     def __init__(self, run: Run, out: Location, options: Options, writing: Writing) -> None:
         self._run, self._out, self._options, self._writing = run, out, options, writing
@@ -93,8 +99,10 @@ class _Batch:
             if any(place.identity() == source.identity() for source in self._run.places(step, files)):
                 raise OutputError(f"OUT is {self._out}, which holds the run's own steps. Name a new folder last.")
             folders, names = place.listing() if place.is_dir() else ([], [])
+            # Some object stores go on listing a folder after its last file has gone.
+            is_staged = STAGING in folders and (not place.remote or _holds_a_file(place / STAGING))
         refuse_training_state(self._output(step), [*folders, *names])
-        return not self._writing.overwrite and STAGING not in folders and any(name in ENTRY_POINTS for name in names)
+        return not self._writing.overwrite and not is_staged and any(name in ENTRY_POINTS for name in names)
 
     def settle(self, step: Entry, condition: Condition, *, is_done: bool) -> StepOutcome:
         with OpenFiles() as files:

@@ -52,7 +52,9 @@ def _vocabulary_in(folder: Folder, folders: list[Folder]) -> list[str]:
     config = next((fields for each in (folder, *folders) if "model_type" in (fields := _fields(each, CONFIG))), {})
     by_type = header["tokenizer_of"].get(str(config.get("model_type")))
     name = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or by_type).removesuffix("Fast")
-    opened = set(header["tokenizer_files"].get(name, _declared_vocabularies()))
+    # A class that is not known may open any of them, but a vocab.txt alone shows no tokenizer.
+    is_meant = SETTINGS in folder.names or (folders == [folder] and not folder.beside_checkpoint)
+    opened = set(header["tokenizer_files"].get(name, _declared_vocabularies() if is_meant else ()))
     if name in _GENERIC and _WHOLE in folder.names:
         opened = set()
     if settings.get("auto_map"):

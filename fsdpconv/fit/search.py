@@ -119,6 +119,8 @@ class Search:
             return False
         if not _holds_all(own):
             return True
+        if own.comparison.missing == [own.architecture.head]:  # T5's bare model has the same names, less its head.
+            return False
         is_decoder_alone = name.endswith("ForCausalLM") and _lacks_layers(own)
         return not (found.faults or self.circumstances.fills_gaps or is_decoder_alone)
 

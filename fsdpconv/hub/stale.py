@@ -34,7 +34,7 @@ def stale_files(existing: Collection[str], new: Collection[str], notes: Notes) -
             Code.OLDER_MODEL,
             f"The repository holds a whole model ({some(model, 2)}), and from_pretrained would put the adapter on top "
             "of that one.",
-            "Unless it is the adapter's base, push to another repository or --revision.",
+            "Unless it is the adapter's base, push to another repository.",
         )
     others = [name for name in kept if name.startswith("pytorch_model") or is_companion(name)]
     if others:

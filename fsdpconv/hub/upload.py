@@ -98,9 +98,9 @@ class Commit:
             url, headers = f"{constants.ENDPOINT}/api/validate-yaml", build_hf_headers(token=self._token)
             response = get_session().post(url, json=body, headers=headers, timeout=_SECONDS_OF_SILENCE)
             if response.status_code == 400:
+                reason = quoted(Exception(response.text.replace(self._token.strip(), "<token>")))
                 raise OutputError(
-                    f"The Hub rejects the metadata in {CARD}: {quoted(Exception(response.text))}. Nothing was sent. "
-                    "Correct it, and push again."
+                    f"The Hub rejects the metadata in {CARD}: {reason}. Nothing was sent. Correct it, and push again."
                 )
             hf_raise_for_status(response)
 

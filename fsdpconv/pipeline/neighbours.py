@@ -37,7 +37,8 @@ def is_second_model(candidate: Candidate) -> bool:
 def lacks(own: Candidate, neighbour: dict[str, Candidate]) -> str | None:
     """What a step whose weights are `own` lacks, going by another step's sets of weights."""
     twin = neighbour.get(name_of(own))
-    for name, other in neighbour.items() if twin else ():
+    # Without a twin, the trainer has changed its way of saving, unless these are not the model's own weights.
+    for name, other in neighbour.items() if twin or is_second_model(own) else ():
         # Anyone may have put a gathered copy or an export beside the earlier weights. A trainer writes shards.
         is_copy = is_named_as_consolidated(other) and not other.sharded and not is_second_model(own)
         if other is not twin and not is_copy and not is_second_model(other):

@@ -56,7 +56,8 @@ def _keep_secrets_out_of_fsspecs_log() -> None:
         record.msg, record.args, record.exc_info = without_secrets(record.getMessage()), (), None
         return True
 
-    logging.getLogger("fsspec.http").addFilter(hide)
+    for name in ("fsspec", "fsspec.http", "fsspec.caching"):  # A logger's filter does not see its children's records.
+        logging.getLogger(name).addFilter(hide)
 
 
 class System:

@@ -24,7 +24,6 @@ FOLLOWED_IN = {
     "holds several adapters": "test_the_advice_on_several_adapters_works_whatever_they_are_named",
     "Name the component that was trained": "test_a_whole_pipeline_is_no_out_and_several_components_need_a_choice",
     "Pass --overwrite to replace them": "test_the_objects_are_the_files_of_a_local_result",
-    "push to another repository or --revision": "test_an_adapter_leaves_a_whole_model_in_place",
     "then run again with --resume": "test_a_read_that_the_network_broke_is_resumed",
     "SentenceTransformer.save() writes": "test_a_module_that_the_base_does_not_describe_is_refused",
     "If it was frozen and not saved": "test_a_module_that_the_checkpoint_lacks_is_taken_from_the_base_only_on_request",

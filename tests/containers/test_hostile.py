@@ -72,7 +72,7 @@ def test_symlinked_files_work_as_in_the_hub_cache(case, copy_case):
     copy_case(case)
     Path("snapshot").mkdir()
     for number, path in enumerate(list(Path("ckpt").iterdir())):
-        Path("snapshot", path.name).symlink_to(f"../{path.rename(f'blob{number}')}")
+        Path("snapshot", path.name).symlink_to(f"../{path.rename(f'{number:040}')}")
     fsdpconv.convert("snapshot", "out")
     assert_matches_case("out", case)
 

@@ -61,7 +61,7 @@ def _published(name, sizes):
         is_usable = False
     if not is_usable:
         assert name not in _ALWAYS
-        pytest.skip("transformers cannot build it this small, or does not read back what it saves")
+        pytest.skip(f"transformers cannot build {name} this small, or does not read back what it saves.")
     return model
 
 

@@ -3,8 +3,10 @@
 import hashlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from tests.support.hub import TOKEN, Hub
 
 SOURCE = {"src": FIXTURES / "example/checkpoint-100", "model": FIXTURES / "example/base-model"}
 # The client reads its endpoint on import, so each push is a process. Its waits between retries are skipped.
-PROGRAM = """import os, pathlib, time; time.sleep = lambda seconds: None
+PROGRAM = """import os, pathlib, signal, time; time.sleep = lambda seconds: None
+signal.signal(signal.SIGINT, signal.default_int_handler); signal.signal(signal.SIGHUP, signal.SIG_DFL)
 pathlib.Path("pid").write_text(str(os.getpid()))
 from fsdpconv.cli.main import main; main()"""
 
@@ -105,6 +108,40 @@ def test_each_refusal_of_the_server_is_explained(code, words, hub):
     assert words in push(hub, status=1)
 
 
+@pytest.mark.parametrize("route", ["/xet-write-token/", "/cas/"])
+@pytest.mark.parametrize(("code", "words"), [(403, "no permission"), (429, "rate limit was reached")])
+def test_a_refusal_on_the_xet_path_is_explained_like_any_other(route, code, words, hub):
+    hub.failure = lambda method, path: code if route in path else None
+    xet = {"CLIENT_RETRY_MAX_ATTEMPTS": "0", "TELEMETRY_ENABLED": "false", "DATA_DEFAULT_CAS_ENDPOINT": hub.url}
+    said = push(hub, status=1, HF_HUB_DISABLE_XET="0", **{f"HF_XET_{name}": value for name, value in xet.items()})
+    assert words in said and ("Waiting" in said) == (code == 429)
+
+
+def test_a_card_that_the_hub_rejects_is_refused_before_anything_is_sent(hub):
+    Path("out/README.md").write_text("---\nlicense: no-such-licence\n---\n")
+    hub.failure = lambda method, path: 400 if path.endswith("validate-yaml") else None
+    assert "README.md" in push(hub, status=1)
+    assert hub.created is None and not hub.uploads
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("is_converted", [True, False])
+def test_a_signal_ends_a_push_while_a_shard_is_on_its_way(number, is_converted, hub):
+    has_ended, gave_up = threading.Event(), []
+
+    def stall(method, path):
+        if method == "PUT":
+            os.kill(int(Path("pid").read_text()), number)
+            gave_up.append(not has_ended.wait(60))
+
+    hub.failure = stall
+    push(
+        hub, *(() if is_converted else CHECKPOINT), folder="out" if is_converted else SOURCE["src"], status=128 + number
+    )
+    has_ended.set()
+    assert not any(gave_up) and hub.branches["main"] == {} and not list(Path().glob("fsdpconv-push-*"))
+
+
 def test_no_token_and_no_network_are_explained(hub):
     assert "HF_TOKEN" in push(hub, status=1, HF_TOKEN="")
     with Hub() as gone:
@@ -162,13 +199,11 @@ def test_an_older_models_settings_do_not_stay_in_force(hub):
 
 def test_an_adapter_leaves_a_whole_model_in_place(hub):
     hub.branches["main"] |= snapshot("out")
-    said = push(
-        hub, "--lora-alpha", "8", "--allow", "older-model", folder=CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1"
-    )
-    assert "whole model" in said and {"adapter_model.safetensors", *snapshot("out")} <= hub.branches["main"].keys()
-    del hub.branches["main"]["adapter_model.safetensors"], hub.branches["main"]["adapter_config.json"]
-    push(hub, "--lora-alpha", "8", "--revision", "lora", folder=CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1")
-    assert "adapter_config.json" in hub.branches["lora"] and "adapter_config.json" not in hub.branches["main"]
+    adapter = CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1"
+    for options in ([], ["--revision", "lora"]):  # A new branch starts with what main holds.
+        assert "whole model" in push(hub, "--lora-alpha", "8", *options, folder=adapter, status=1)
+    push(hub, "--lora-alpha", "8", "--allow", "older-model", folder=adapter)
+    assert {"adapter_model.safetensors", *snapshot("out")} <= hub.branches["main"].keys()
 
 
 @pytest.mark.parametrize("source", [["out"], [SOURCE["src"], *CHECKPOINT]])

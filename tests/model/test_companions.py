@@ -70,8 +70,10 @@ def test_the_runs_image_settings_are_not_hidden_by_those_nested_in_the_base(mode
 
 
 def test_declared_files_are_copied_and_other_weights_are_not(model):
-    needed = ["spm_char.model", "word_shape.json", "qformer_tokenizer/vocab.txt", "custom_generate/generate.py"]
-    unwanted = ["model.gguf", "original/params.json", "notes.txt"]
+    needed = ["spm_char.model", "qformer_tokenizer/vocab.txt", "custom_generate/generate.py"]
+    needed += ["preprocessor_config.json", "qformer_tokenizer/tokenizer_config.json"]
+    edit_json("base/tokenizer_config.json", tokenizer_class="SpeechT5Tokenizer")
+    unwanted = ["model.gguf", "original/params.json", "notes.txt", "word_shape.json"]
     for name in needed + unwanted:
         Path("base", name).parent.mkdir(exist_ok=True)
         Path("base", name).write_text("{}")

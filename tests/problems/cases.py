@@ -265,6 +265,14 @@ def a_truncated_tokenizer():
 
 
 @broken
+def a_link_to_a_private_file():
+    save_dcp(publish(language_model()).state_dict())
+    Path("netrc").write_text("password made-up")
+    Path("base/chat_template.jinja").symlink_to("../netrc")
+    return Broken("link")
+
+
+@broken
 def code_that_imports_a_lost_file():
     save_dcp(publish(language_model()).state_dict())
     edit_json("base/config.json", architectures=["Own"], auto_map={"AutoModel": "own.Own"})

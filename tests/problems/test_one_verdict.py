@@ -14,7 +14,7 @@ from tests.problems.cases import BROKEN, encoder, publish, tokenizer, without
 from tests.support.common import ROOT, edit_json, language_model, read_folder, save_dcp, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-_OF_SIDE_FILES = ("vocabulary", "side-file", "missing-code")
+_OF_SIDE_FILES = ("vocabulary", "side-file", "missing-code", "link")
 
 
 def verdicts(**options):

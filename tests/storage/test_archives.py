@@ -1,8 +1,6 @@
 """Checkpoints inside archives and on a web server, read by many threads."""
 
 import shutil
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -26,38 +24,6 @@ def test_one_path_in_two_archives(kind):
     fsdpconv.convert(urls[0], "out", threads=16, no_crc=True)
     assert_same(read_folder("out"), weights(0))
     assert not fsdpconv.diff(*urls).equal
-
-
-class Handler(SimpleHTTPRequestHandler):
-    def do_GET(self):
-        path = Path(self.path.strip("/"))
-        self.server.asked.append(self.path)
-        if any(self.path.rstrip("/").endswith(name) for name in self.server.closed):
-            return self.send_error(403)
-        if "Range" not in self.headers or not path.is_file():
-            return super().do_GET()
-        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        self.send_response(206)
-        self.send_header("Content-Length", str(last + 1 - first))
-        self.end_headers()
-        self.wfile.write(path.read_bytes()[first : last + 1])
-
-    def do_HEAD(self):
-        is_closed = any(self.path.rstrip("/").endswith(name) for name in self.server.closed)
-        return self.send_error(403) if is_closed else super().do_HEAD()
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def web(monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.url, server.closed, server.asked = f"http://127.0.0.1:{server.server_port}", [], []
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
 
 
 def test_a_folder_with_an_index_page(web):

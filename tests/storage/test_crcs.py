@@ -76,6 +76,7 @@ def test_verify_holds_for_a_part_that_was_finished_without_it():
     assert_same(read_folder("out"), weights)
 
 
+@pytest.mark.parametrize("touch", [lambda path: os.chmod(path, 0o600), lambda path: os.link(path, "link")])
 def test_a_new_mode_or_link_is_no_change_of_the_source(touch):
     save_dcp(weights := {"a.weight": torch.rand(3, 3)})
     once = iter([touch])
@@ -92,3 +93,10 @@ def test_the_loaders_check_a_crc_that_covers_several_tensors():
         fsdpconv.load_state_dict("ckpt", include="w0.*")
     with pytest.raises(fsdpconv.DamagedError), fsdpconv.open_checkpoint("ckpt") as checkpoint:
         checkpoint["w0.weight"].to_torch()
+
+
+def test_unchecked_shards_are_not_adopted_by_a_run_that_checks():
+    save_dcp({f"{name}.weight": torch.rand(30, 30) for name in "ab"})
+    fsdpconv.convert("ckpt", "out", part="0/2", max_shard_size=4000, no_crc=True)
+    with pytest.raises(fsdpconv.OutputError, match="other options"):
+        fsdpconv.convert("ckpt", "out", part="1/2", max_shard_size=4000)

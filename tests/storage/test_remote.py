@@ -1,4 +1,4 @@
-"""s3fs against moto's S3 server on loopback, with the requests counted."""
+"""Reading from S3, with the requests counted."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import s3fs
 import torch
+from safetensors.torch import save_file
 
 import fsdpconv
 from tests.support.common import CASES, assert_matches_case, assert_same, read_folder, save_dcp, snapshot
@@ -51,11 +52,14 @@ def test_requests_are_few_and_large_and_never_for_the_optimizer(s3):
 
 
 def test_passing_failures_are_retried_and_lasting_ones_explained(s3, cli):
-    url, failures = s3.upload(CASES / "dcp-llama-uneven/ckpt"), ["500 Oops", None, "503 Slow Down", "503 Slow Down"]
+    url, failures = (
+        s3.upload(CASES / "dcp-llama-uneven/ckpt"),
+        ["500 InternalError", None, "503 SlowDown", "503 SlowDown"],
+    )
     s3.before_read = lambda: failures.pop() if failures else None
     cli("to-safetensors", url, "out")
     assert_matches_case("out", "dcp-llama-uneven")
-    s3.before_read = lambda: "403 Forbidden"
+    s3.before_read = lambda: "403 AccessDenied"
     assert "credentials" in cli("to-safetensors", url, "refused", status=1).err
     assert "does not exist" in cli("inspect", f"{url}-typo", status=1).err
     assert os.listdir() == ["out"]
@@ -85,7 +89,7 @@ def test_an_answer_that_is_too_short_is_asked_for_again(s3, monkeypatch):
 def test_a_read_that_the_network_broke_is_resumed(s3):
     save_dcp(weights := {f"{name}.weight": torch.rand(30, 30) for name in "ab"})
     url = s3.upload("ckpt")
-    s3.before_read = lambda: "500 Oops" if list(Path().rglob("model-*.safetensors")) else None
+    s3.before_read = lambda: "500 InternalError" if list(Path().rglob("model-*.safetensors")) else None
     with pytest.raises(fsdpconv.SourceError, match="--resume"):
         fsdpconv.convert(url, "out", max_shard_size=4000, resume=True)
     s3.before_read = lambda: None
@@ -96,8 +100,16 @@ def test_a_read_that_the_network_broke_is_resumed(s3):
 def test_an_archived_object_is_not_asked_for_again(s3):
     save_dcp({"a.weight": torch.rand(3, 3)})
     url = s3.upload("ckpt")
-    bucket = url.split("/")[2]
-    s3.client.put_object(Bucket=bucket, Key="run/.metadata", Body=b"x" * 99, StorageClass="GLACIER")
+    s3.before_read = lambda: "403 InvalidObjectState"  # Amazon's answer for an object in Glacier.
     with pytest.raises(fsdpconv.SourceError, match="archived: restore it"):
         fsdpconv.inspect(url)
     assert len(s3.reads) == 1
+
+
+def test_a_presigned_url_opens_and_its_signature_is_not_shown(s3, cli):
+    save_file(weights := {"a.weight": torch.rand(3, 3)}, "model.safetensors")
+    s3.upload(".")
+    url = s3.presigned("run/model.safetensors")
+    said = cli("to-safetensors", url, "out").text + cli("inspect", url.replace("run/", "other/"), status=1).text
+    assert_same(read_folder("out"), weights)
+    assert "Signature" in url and "Signature=" not in said

@@ -68,8 +68,8 @@ def test_a_kill_leaves_no_mix_and_the_next_run_no_orphans(has_old, moment, s3):
         fsdpconv.convert("ckpt", out, max_shard_size=4000)
         old = s3.download("out")
     save(2.0)
-    keys = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing", "FSSPEC_S3_ENDPOINT_URL": s3.endpoint}
-    assert subprocess.run([sys.executable, "-c", KILLED, str(moment), out], env=os.environ | keys).returncode == -9
+    killed = subprocess.run([sys.executable, "-c", KILLED, str(moment), out], env=os.environ | s3.variables)
+    assert killed.returncode == -9
     left = {name: data for name, data in s3.download("out").items() if not name.startswith(".")}
     assert left == old or "model.safetensors.index.json" not in left
     result = fsdpconv.convert("ckpt", out, max_shard_size=4000, resume=True, overwrite=has_old)
@@ -94,6 +94,10 @@ def test_workers(size, s3):
     save(1.0)
     results = [fsdpconv.convert("ckpt", f"{s3.url}/out", max_shard_size=size, part=f"{n}/2") for n in (1, 0)]
     assert [result.complete for result in results] == [False, True]
+    assert s3.download("out") == local("ckpt", max_shard_size=size)
+    save(2.0)
+    for n in (0, 1):
+        fsdpconv.convert("ckpt", f"{s3.url}/out", max_shard_size=size, part=f"{n}/2", overwrite=True)
     assert s3.download("out") == local("ckpt", max_shard_size=size)
 
 

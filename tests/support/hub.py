@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -27,6 +28,8 @@ class Hub(ThreadingHTTPServer):
             return {"url": f"{self.url}/me/model"}
         if route.endswith("/objects/batch"):
             return {"objects": [item | self._upload_action(item["oid"]) for item in json.loads(body)["objects"]]}
+        if "/xet-write-token/" in route:
+            return {"casUrl": f"{self.url}/cas", "accessToken": TOKEN, "exp": 2**32}
         if method == "PUT":
             self.uploads.append(oid := hashlib.sha256(body).hexdigest())
             self.objects[oid] = body
@@ -96,7 +99,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
-        self.wfile.write(data)
+        with suppress(ConnectionError):  # Some tests end the client first.
+            self.wfile.write(data)
 
     do_GET = do_POST = do_PUT = respond
 

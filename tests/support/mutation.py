@@ -38,7 +38,8 @@ TARGETS = {
 class Target:
     def __init__(self, name, scratch):
         case, file, self._inside = TARGETS[name]
-        self._folder = shutil.copytree(CASES / case, scratch / "case")
+        # With today's date, or a data file that is written again would look like one of a later save.
+        self._folder = shutil.copytree(CASES / case, scratch / "case", copy_function=shutil.copy)
         self._path = self._folder / file
         self._options = {"model": self._folder / "model"} if name.startswith("megatron") else {}
         self._scanned_from = 0 if name == "dcp-scan" else 1 << 30

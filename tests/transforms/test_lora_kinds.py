@@ -188,6 +188,7 @@ def test_what_was_unfrozen_by_hand_stays_in_the_adapter():
     assert torch.equal(logits(peft.PeftModel.from_pretrained(load_strictly("base"), "out")), logits(trained))
 
 
+@pytest.mark.parametrize("changes", [{"num_hidden_layers": 1}, {"head_dim": 8}], ids=str)
 def test_an_adapter_for_another_model_is_refused(changes):
     train(language_model(), target_modules=QV)
     language_model(**changes).save_pretrained("other")

@@ -156,7 +156,7 @@ def failing(monkeypatch, name, code, after):
 def test_a_failing_disk_keeps_the_old_model(call, code, after, words, models, cli, monkeypatch):
     reset(old=True)
     failing(monkeypatch, call, code, after)
-    assert words in cli(*NEW, "--overwrite", "--fsync", status=1).err
+    assert words in cli(*NEW, "--overwrite", status=1).err
     assert snapshot("out") == models["old"] and not Path("out/.fsdpconv-partial").exists()
 
 
@@ -215,7 +215,7 @@ def test_everything_works_without_the_posix_only_calls(models, monkeypatch):
         monkeypatch.delattr(os, name)
     monkeypatch.setitem(sys.modules, "fcntl", None)
     reset(old=True)
-    assert run([*NEW[:-1], "4", "--overwrite", "--verify", "--fsync"]) == 0
+    assert run([*NEW[:-1], "4", "--overwrite", "--verify"]) == 0
     assert_finished(models)
 
 
@@ -225,16 +225,8 @@ def test_mounts_that_refuse_fallocate_fsync_and_flock_work_and_a_dead_holder_is_
     without_flock(monkeypatch)
     assert signalled_at(30, signal.SIGKILL, NEW) == -signal.SIGKILL
     assert Path(".out.fsdpconv-partial/lock.holder").exists()
-    assert run([*NEW, "--fsync"]) == 0
+    assert run(NEW) == 0
     assert_finished(models)
-
-
-def test_fsync_flushes_every_file_before_the_commit_and_the_folder_after(models, monkeypatch):
-    flushed, real = [], os.fsync
-    monkeypatch.setattr(os, "fsync", lambda fd: (flushed.append((os.fstat(fd).st_ino, Path("out").exists())), real(fd)))
-    assert run([*NEW, "--fsync"]) == 0
-    assert {(path.stat().st_ino, False) for path in (Path("out"), *Path("out").iterdir())} <= set(flushed)
-    assert (Path().stat().st_ino, True) in flushed
 
 
 def test_overwrite_replaces_the_weight_set_and_nothing_else(models, cli):

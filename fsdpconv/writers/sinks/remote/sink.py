@@ -106,7 +106,8 @@ class RemoteSink:
             return
         for other in folder.names_in(STAGING):
             if other.startswith("v1-") and (f"{STAGING}/{other}" != self._work or not self._terms.continues):
-                if not is_alone and not other.endswith("-of-1"):
+                # Some stores go on listing the folder of a finished conversion, though it is empty.
+                if not is_alone and not other.endswith("-of-1") and folder.names_in(f"{STAGING}/{other}"):
                     raise OutputError(
                         f"{self.label} holds parts of a conversion with another source, other options or another "
                         f"number of workers. Give every worker the same command, or delete its {STAGING}."
