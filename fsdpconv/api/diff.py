@@ -15,6 +15,7 @@ from fsdpconv.pipeline.adapter import hold_adapter_against_model
 from fsdpconv.pipeline.fitting import hold_against_model
 from fsdpconv.pipeline.flat import cut_flat_parameters
 from fsdpconv.pipeline.job import Job, open_job
+from fsdpconv.pipeline.lora import hold_against_its_config
 from fsdpconv.pipeline.options import ReadOptions, parse_options, source_list
 from fsdpconv.pipeline.runs import Run
 from fsdpconv.pipeline.soundness import probe_stored
@@ -100,7 +101,7 @@ def _finished(weights: Weights, job: Job, other: Weights) -> Weights:
         job = replace(job, options=job.options.without_lora())
     # A conversion carries the config that its source lacked.
     weights = replace(weights, config=weights.config or other.config)
-    judging = hold_against_model, hold_adapter_against_model, probe_stored, watch_result
+    judging = hold_against_model, hold_adapter_against_model, hold_against_its_config, probe_stored, watch_result
     return steps.advance(weights, job, skip=(*steps.FOR_A_STATE_DICT, *judging))
 
 

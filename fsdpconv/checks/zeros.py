@@ -1,7 +1,8 @@
 """Weights that are zero on some ranks and not on the others, as when only some ranks' slices were gathered."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -10,13 +11,14 @@ from fsdpconv.tensors.assembled import Assembled, Piece
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.gathering import distance
 from fsdpconv.tensors.lazy import LazyTensor, Shape
-from fsdpconv.tensors.scanning import ZeroRuns
+from fsdpconv.tensors.scanning import Scanned, ZeroRuns
 from fsdpconv.tensors.views import Slice
 
 # Fewer zeros than these are chance.
 _TELLING_ZEROS = 4
 # Reserved tokens are never trained, and may fill a few of many shards.
 _UNTRAINED_SHARE = 1 / 16
+_EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 
 
 class ZeroShards(NamedTuple):
@@ -30,8 +32,12 @@ def _is_weight(name: str, tensor: LazyTensor) -> bool:
     return name.endswith(("weight", "_proj")) and bool(tensor.shape) and tensor.numel > 0 and tensor.dtype.castable
 
 
+def _is_by_token(name: str) -> bool:
+    return roles.is_head(name) or roles.is_embedding(name)
+
+
 def _is_table(name: str) -> bool:
-    return roles.is_head(name) or "embed" in name or roles.is_embedding(name)
+    return "embed" in name or _is_by_token(name)
 
 
 def _sharded(tensor: LazyTensor) -> Assembled | None:
@@ -56,8 +62,8 @@ def watch_shards(name: str, tensor: LazyTensor) -> None:
         whole.zeros = ZeroRuns(max(shortest, 2))
 
 
-def zero_shards(name: str, tensor: LazyTensor) -> ZeroShards | None:
-    """Once a stored tensor that was watched has been read."""
+def zero_shards(name: str, tensor: LazyTensor, token_count: Callable[[], int | None]) -> ZeroShards | None:
+    """Once a stored tensor that was watched has been read. The number of tokens is slow to find out."""
     whole = _sharded(tensor)
     zeros = whole.zeros if whole else None
     if whole is None or not zeros or not zeros.has_others or not _is_weight(name, tensor):
@@ -72,8 +78,11 @@ def zero_shards(name: str, tensor: LazyTensor) -> ZeroShards | None:
     if not found:
         return None
     is_padding = found[0] > len(shards) // 2 and all(is_zero for _, _, is_zero in shards[found[0] :])
-    is_few = sum(shards[number][1] for number in found) < _UNTRAINED_SHARE * tensor.numel
-    is_harmless = "lora_" in name or (_is_table(name) and (is_padding or is_few))
+    zero_share = sum(shards[number][1] for number in found) / tensor.numel
+    if is_padding and _is_by_token(name) and (tokens := token_count()):
+        is_padding = zero_share - (1 - tokens / tensor.shape[0]) < _UNTRAINED_SHARE
+    # LoRA's B starts at zero, and stays so where no gradient reaches it.
+    is_harmless = "lora_B" in name or (_is_table(name) and (is_padding or zero_share < _UNTRAINED_SHARE))
     return ZeroShards({rank for number in found if (rank := shards[number][0]) is not None}, not is_harmless)
 
 
@@ -96,16 +105,31 @@ def _is_zero(piece: Piece, shape: Shape, zeros: ZeroRuns) -> bool:
 
 
 def watch_rows(name: str, tensor: LazyTensor) -> ZeroRuns | None:
-    """For a matrix of the result, which one rank may have saved whole with only its own rows filled in."""
-    if not _is_weight(name, tensor) or len(tensor.shape) != 2 or _is_table(name) or "lora_" in name:
+    """For a weight of the result, which one rank may have saved whole with only its own rows filled in."""
+    if not _is_weight(name, tensor) or "lora_" in name or (_is_table(name) and not _is_by_token(name)):
         return None
-    rows, columns = tensor.shape
-    return ZeroRuns(rows // 2 * columns) if rows > 1 and columns >= _TELLING_ZEROS else None
+    # A convolution's filters may be pruned, and a head of two labels may leave one at zero.
+    rows = tensor.shape[0]
+    is_telling = rows >= _TELLING_ZEROS and tensor.numel >= 4 * _TELLING_ZEROS
+    return (
+        ZeroRuns(rows // 2 * (tensor.numel // rows))
+        if is_telling and (len(tensor.shape) < 3 or "experts" in name)
+        else None
+    )
+
+
+def all_zero(tensors: Mapping[str, Scanned]) -> list[str]:
+    """Many weights start at zero, but no token embedding does, and no expert beside others that do not."""
+    zero = {name for name, tensor in tensors.items() if tensor.zeros and tensor.zeros.covers(0, tensor.numel)}
+    if not zero:
+        return []
+    filled = {_EXPERT.sub("", name) for name in tensors.keys() - zero if _EXPERT.search(name)}
+    return sorted(name for name in zero if roles.is_embedding(name) or _EXPERT.sub("", name) in filled)
 
 
 def rows_of_rank_0(tensor: LazyTensor, zeros: ZeroRuns) -> tuple[int, int] | None:
     """If the rows that are not zero are just rank 0's shard: how many they are, and the number of ranks."""
-    rows, columns = tensor.shape
+    rows, columns = tensor.shape[0], tensor.numel // tensor.shape[0]
     used = -(-zeros.run_at(tensor.numel - 1).start // columns)
     world = -(-rows // used) if used else 0
     return (used, world) if world > 1 and -(-rows // world) == used else None

@@ -22,6 +22,7 @@ _WHOLE = "tokenizer.json"
 _OF_ANY_CLASS = re.compile(r"tokenizer\.json|tekken\.json|tokenizer\.model(\.v\d+)?")
 # What the code of a tokenizer may call its vocabulary: qwen.tiktoken, ice_text.model, rwkv_vocab_v20230424.txt
 _OF_OWN_CODE = re.compile(r"[\w.-]+\.(tiktoken|model|spm|bpe|txt|json|vocab|codes)")
+_BPE = {"vocab.json", "merges.txt"}
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
 _TEMPLATE = "chat_template.jinja"
 _TEMPLATE_FILES = (_TEMPLATE, "chat_template.json")
@@ -57,6 +58,8 @@ def _vocabulary_in(folder: Folder, folders: list[Folder]) -> list[str]:
     opened = set(header["tokenizer_files"].get(name, _declared_vocabularies() if is_meant else ()))
     if name in _GENERIC and _WHOLE in folder.names:
         opened = set()
+    if name in header["tokenizer_files"] and opened >= _BPE and not set(folder.names) >= _BPE:
+        opened -= _BPE  # One is of no use without the other.
     if settings.get("auto_map"):
         code = remote_code([settings], [folder, *folders], Notes(quiet=True))
         # Code that stays in another repository cannot be asked.
@@ -65,6 +68,14 @@ def _vocabulary_in(folder: Folder, folders: list[Folder]) -> list[str]:
     return [
         each for each in folder.names if (each in opened or _OF_ANY_CLASS.fullmatch(each)) and not _is_setting(each)
     ]
+
+
+def lacks_vocabulary(home: Folder, folders: list[Folder]) -> bool:
+    """transformers 5 loads such a tokenizer without an error, and it encodes every text as nothing."""
+    settings = _fields(home, SETTINGS)
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    needs_one = name in _GENERIC or name in table.header()["tokenizer_files"]  # ByT5's has none.
+    return needs_one and not settings.get("auto_map") and not _vocabulary_in(home, folders)
 
 
 def own_files(folder: Folder, folders: list[Folder]) -> list[str]:
@@ -96,6 +107,10 @@ def tokenizer_files(folders: list[Folder], notes: Notes) -> Companions:
         files = {name: file for name, file in files.items() if name != _SPECIAL_TOKENS}
         files |= {name: copy_of(name, run) for name in run.names if _is_setting(name)}
         home = run
+    elif SETTINGS not in home.names:  # Only tokenizer.json was saved, which does not say what the special tokens are.
+        further = next((each for each in folders[folders.index(home) :] if SETTINGS in each.names), None)
+        if further and _WHOLE in further.names and _has_same_added_tokens(home, further):
+            files = {name: copy_of(name, further) for name in further.names if _is_setting(name)} | files
     return files | _chat_templates(folders, home)
 
 
@@ -120,6 +135,12 @@ def _tokens_named_in(folder: Folder) -> set[str]:
             elif isinstance(value, list):
                 pending += value
     return found
+
+
+def _has_same_added_tokens(home: Folder, other: Folder) -> bool:
+    """Whether the other's settings name only tokens that `home` has, and under the same ids."""
+    ours, theirs = _tokens_in(home), _tokens_in(other)
+    return all(token in ours and ours[token] == theirs.get(token) for token in _tokens_named_in(other))
 
 
 def _template_files(folder: Folder) -> list[str]:
@@ -166,10 +187,15 @@ def _tokens_in(folder: Folder) -> dict[str, int]:
     return {token: number for token, number in tokens.items() if type(number) is int}
 
 
-def end_token_id(folder: Folder) -> int | None:
+def end_token(folder: Folder) -> str | None:
     token = _fields(folder, SETTINGS).get("eos_token")
     text = token.get("content") if isinstance(token, dict) else token
-    return _tokens_in(folder).get(text) if isinstance(text, str) else None
+    return text if isinstance(text, str) else None
+
+
+def end_token_id(folder: Folder) -> int | None:
+    text = end_token(folder)
+    return _tokens_in(folder).get(text) if text else None
 
 
 def token_count(folder: Folder) -> int | None:

@@ -37,7 +37,7 @@ class Knowledge:
         """None if nobody knows the model."""
         if self.config.library is not Library.TRANSFORMERS:
             fit = self._by_headers(search)
-            if self.config.library is Library.DIFFUSERS and not (fit and search.is_exact(fit)):
+            if self.config.library is Library.DIFFUSERS and (self.config.changes or not (fit and search.is_exact(fit))):
                 return search.best(InstalledDiffusers()) or fit
             return fit
         fit = self._by_transformers(search, search.best)

@@ -55,6 +55,9 @@ class Search:
                 if name == own and self._settles_it(fit):
                     return fit
         own_fit = min((fit for fit in fits if fit.architecture.name == own), key=self.rank, default=None)
+        if not own and self.base_config:  # A config that a run has saved need not name its class.
+            meant = next((fit for fit in fits if fit.architecture.name == self.base_config.class_name), None)
+            fits = [fit for fit in fits if not (meant and _only_strips_base_prefix(fit, meant))]
         fits = sorted((fit for fit in fits if self._may_replace(fit, own_fit)), key=self.rank)
         if not fits:
             return None
@@ -158,7 +161,9 @@ class Search:
     def _usual_extras(self, authority: Authority, name: str, base: Spelling | None) -> Callable[[str], bool]:
         """Tells the tensors that such a model is published with, though its class passes them over."""
         depth, further = self.config.number("num_hidden_layers") or 0, self.config.number("num_nextn_predict_layers")
-        prediction_layers = range(depth, depth + (further or 0))
+        # Such a layer joins the next token's embedding to the hidden state, which an ordinary one does not.
+        joining = {roles.layer_of(key) for key in self.tensors if ".eh_proj." in key} if further else set()
+        prediction_layers = joining.intersection(range(depth, depth + min(further or 0, len(self.tensors))))
 
         @cache
         def unused_in_base() -> set[str]:

@@ -21,6 +21,9 @@ _LONGEST_SHOWN = 100
 _TIE = "tie_word_embeddings"
 _INHERITED = (_TIE, *_DTYPE_FIELDS, "architectures", "transformers_version")
 
+_OF_THE_WHOLE = ("model_type", "architectures")
+_ROPE_OF_4 = ("rope_theta", "rope_scaling", "partial_rotary_factor")
+
 FieldPath = tuple[str, ...]
 
 
@@ -147,7 +150,28 @@ class Config:
             old = old.get(key) if isinstance(old, dict) else None
         if type(old) in (int, float, bool) and isinstance(value, str):
             raise UsageError(f"--set-config {setting} gives text, where config.json has {jsonfile.inline(old)}.")
-        return self.with_field(path, value)
+        config = self.with_field(path, value)
+        if len(path) == 1 and path[0] in self.text and path[0] not in self.fields and path[0] not in _OF_THE_WHOLE:
+            # A multimodal model takes its language model's fields from that one's section.
+            config = config.with_field(path := (*self.text_path, *path), value)
+        elif len(path) == 1 and path[0] in _ROPE_OF_4 and "rope_parameters" in self.text:
+            config = config.with_field(path := (*self.text_path, *path), value)
+        return config._with_rope_of_5(path, value) if path[-1] in _ROPE_OF_4 else config
+
+    def _with_rope_of_5(self, path: FieldPath, value: Any) -> Config:
+        """Where a config has `rope_parameters`, transformers 5 does not heed the fields that 4 has for the same."""
+        section, name = path[:-1], path[-1]
+        rope = _section(self.fields, section).get("rope_parameters")
+        if not isinstance(rope, dict) or "rope_theta" not in rope:
+            return self
+        if name != "rope_scaling":
+            return self.with_field((*section, "rope_parameters", name), value)
+        kept = {key: rope[key] for key in _ROPE_OF_4 if key in rope}
+        scaling = value if isinstance(value, dict) else {"rope_type": "default"}
+        config = self.with_field((*section, "rope_parameters"), kept | scaling)
+        for key in kept:  # With `rope_scaling` there, it takes these from beside that.
+            config = config.with_field((*section, key), kept[key])
+        return config
 
     def parts(self) -> list[Config]:
         """Each nested model's config, as one of its own."""

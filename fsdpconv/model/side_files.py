@@ -10,6 +10,7 @@ from typing import Any
 
 from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
+from fsdpconv.readers.finding.step_names import parse_step
 from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
 
@@ -78,7 +79,7 @@ class Folder:
 
 def search_path(candidate: Candidate, run_folders: Iterable[Place], base: BaseModel | None) -> list[Folder]:
     """The folders that may hold side files, nearest to the weights first."""
-    places = []
+    places, runs = [], list(run_folders)
     for place in candidate.folders:
         places.append(place)
         # Up to SRC; or one level above an SRC that is itself a trainer's inner folder.
@@ -86,8 +87,10 @@ def search_path(candidate: Candidate, run_folders: Iterable[Place], base: BaseMo
         for _ in range(len(candidate.subpath) or int(is_inner)):
             place = place.parent
             places.append(place)
+        if parse_step(place.name):  # A trainer may save its config and tokenizer once, above all of its steps.
+            runs.append(place.parent)
     folders = []
-    for place in {place.identity(): place for place in (*places, *run_folders)}.values():
+    for place in {place.identity(): place for place in (*places, *runs)}.values():
         folders.append(folder := Folder(place, str(place), True))
         folders += [Folder(place / name, str(place / name), True) for name in _SUBFOLDERS if name in folder.subfolders]
     if base:

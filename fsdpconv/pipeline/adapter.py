@@ -7,6 +7,7 @@ from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.fit.verdict import Verdict
 from fsdpconv.model import roles
+from fsdpconv.pipeline.adapter_base import other_base
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Lora, Weights
 from fsdpconv.problems import Problem
@@ -152,7 +153,7 @@ def hold_adapter_against_model(weights: Weights, job: Job) -> Weights:
     if model.has_old_names:
         name += " of transformers 4"
         job.notes.tell("The adapter has transformers 4's names, which PEFT may not match with 5's. A merge suits both.")
-    problem = _misfit(weights, weights.lora, model)
+    problem = _misfit(weights, weights.lora, model) or other_base(weights, weights.lora, model, job)
     if problem is None and _lacks_factors(weights):
         job.notes.report(Code.SELECTION, f"The selection leaves out {some(weights.left_out)} of the adapter.")
         return replace(weights, verdict=Verdict(False, f"PEFT opens only a part of the adapter on {name} ({checked})."))
@@ -190,4 +191,9 @@ def _misfit(weights: Weights, lora: Lora, model: AdaptedModel) -> Problem | None
         is_matrix = shape is not None and len(shape) == 2 and target.name in modules
         if shape and is_matrix and not placement.orientations(target, shape):
             return Problem(Code.SHAPE, str(placement.misfit(target, shape)), tensors=(target.name,))
+    for name, tensor in (lora.tensors.saved | ({} if lora.tensors.holds_base else lora.tensors.base)).items():
+        shape = model.shapes.get(name, tensor.shape)
+        if shape != tensor.shape and (roles.layer_of(name) is not None or "norm" in name.lower()):
+            message = f"{name} has the shape {list(tensor.shape)}, but {model.architecture.name} has {list(shape)}."
+            return Problem(Code.SHAPE, message, "Check --model.", (name,))
     return None

@@ -8,13 +8,14 @@ from fsdpconv.codes import Code
 from fsdpconv.companions.collection import collect, config_file, is_companion
 from fsdpconv.companions.file import Companion, Companions, report_foreign_links
 from fsdpconv.companions.other_library import is_surely_a_models
-from fsdpconv.companions.tokenizer import end_token_id, tokenizer_home
+from fsdpconv.companions.tokenizer import end_token, end_token_id, lacks_vocabulary, tokenizer_home
 from fsdpconv.model.base_hints import advice_on_base
 from fsdpconv.model.config import Library
 from fsdpconv.model.side_files import CONFIG, Folder
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.vocabulary import hold_against_tokenizer
 from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.text import some
 
 _GENERATION = "generation_config.json"
 
@@ -33,9 +34,9 @@ def gather_assets(weights: Weights, job: Job) -> Weights:
         _report_what_is_absent(weights, home, job)
     if home and is_sound:
         hold_against_tokenizer(weights, home, job)
-    if job.tokenizer and is_sound and _GENERATION in files:
-        files[_GENERATION] = _stopping_at_the_end_token(files[_GENERATION], job.tokenizer, job)
-    return replace(weights, assets=files)
+    if is_sound and _GENERATION in files:
+        files[_GENERATION] = _stopping_at_the_end_token(files[_GENERATION], weights, home, job)
+    return replace(weights, assets=files, tokenizer=home if is_sound else None)
 
 
 def _all_parse(files: Companions, job: Job) -> bool:
@@ -74,16 +75,39 @@ def _report_what_is_absent(weights: Weights, tokenizer: Folder | None, job: Job)
     if tokenizer is None and reads_tokens and not job.is_in_pipeline:
         remedy = "Name a folder or Hub id that has one with --tokenizer, or with --model."
         notes.report(Code.NO_TOKENIZER, "No tokenizer was found.", remedy)
+    elif tokenizer and lacks_vocabulary(tokenizer, job.folders):
+        notes.report(
+            Code.SIDE_FILE,
+            f"{tokenizer.label} has a tokenizer's settings, but not all of its vocabulary.",
+            "Copy it again. For a tokenizer's file, you can also name a whole tokenizer with --tokenizer.",
+        )
 
 
-def _stopping_at_the_end_token(generation: Companion, tokenizer: Folder, job: Job) -> Companion:
+def _stopping_at_the_end_token(
+    generation: Companion, weights: Weights, tokenizer: Folder | None, job: Job
+) -> Companion:
     """A model that was trained to end with another token than its base would otherwise not stop."""
     if not isinstance(generation.contents, bytes):
         return generation
+    ends = []
+    if weights.config and "eos_token_id" in job.options.fields_set:
+        ends += _listed(weights.config.text.get("eos_token_id"))
+    is_the_bases = job.base is not None and generation.origin == job.base.name
+    if tokenizer and (tokenizer is job.tokenizer or (is_the_bases and _ends_otherwise(tokenizer, job))):
+        ends += _listed(end_token_id(tokenizer))
     fields = jsonfile.parse_object(generation.contents, _GENERATION)
-    stated, trained = fields.get("eos_token_id"), end_token_id(tokenizer)
-    stops = stated if isinstance(stated, list) else [stated]
-    if stated is None or trained is None or trained in stops:
+    stops = _listed(fields.get("eos_token_id"))
+    added = [token for token in dict.fromkeys(ends) if token not in stops]
+    if not (stops and added):
         return generation
-    job.notes.tell(f"The tokenizer ends a text with token {trained}, so {_GENERATION} now stops at that one too.")
-    return generation._replace(contents=jsonfile.render(fields | {"eos_token_id": [trained, *stops]}))
+    job.notes.tell(f"The model ends a text with token {some(map(str, added))}, so {_GENERATION} now stops there too.")
+    return generation._replace(contents=jsonfile.render(fields | {"eos_token_id": [*added, *stops]}))
+
+
+def _ends_otherwise(tokenizer: Folder, job: Job) -> bool:
+    """Whether it is the run's own, with another end token than the base's. This parses no vocabulary."""
+    return tokenizer.beside_checkpoint and end_token(tokenizer) != end_token(job.folders[-1])
+
+
+def _listed(ids: object) -> list[int]:
+    return [each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int]

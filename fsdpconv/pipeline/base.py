@@ -5,7 +5,9 @@ from fsdpconv.fit import verdict
 from fsdpconv.fit.fit import Fit
 from fsdpconv.model import roles
 from fsdpconv.model.base_model import BaseModel
+from fsdpconv.model.config import Config
 from fsdpconv.model.quantization import is_quantization_state, quantized, quantized_modules
+from fsdpconv.names.templates import folded
 from fsdpconv.pipeline.fitting import is_quantized
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.naming import as_published
@@ -44,7 +46,7 @@ def fill_missing(weights: Weights, job: Job) -> Weights:
             "Match the names with --rename, or leave the extra tensors out with --exclude."
         )
     published = published_base(weights, job)
-    absent = _absent(published, weights, fit)
+    absent = _absent(published, weights, fit, job.base_config)
     absent = _with_their_scales(_not_excluded(absent, weights, job), published, weights, base.name)
     filled = weights.naming.from_published(absent).tensors
     if filled:
@@ -52,7 +54,7 @@ def fill_missing(weights: Weights, job: Job) -> Weights:
     return weights.remade(weights.tensors | filled, {}).decided_by(base.identity())
 
 
-def _absent(base: Tensors, weights: Weights, fit: Fit) -> Tensors:
+def _absent(base: Tensors, weights: Weights, fit: Fit, base_config: Config | None) -> Tensors:
     architecture, vocabulary = fit.architecture, fit.spelling.vocabulary
     present = {vocabulary.modernised(name) for name in as_published(weights)}
     # A tensor that is there under another of its names, or another of its forms, is not missing.
@@ -67,11 +69,15 @@ def _absent(base: Tensors, weights: Weights, fit: Fit) -> Tensors:
     needed = set(verdict.published_names(fit, list(architecture.parameters)))
     # A base model may hold more than its class does, such as a layer for speculative decoding.
     keeps_extras = architecture.name == fit.config.class_name
-    return {
-        name: tensor
-        for name, tensor in base.items()
-        if name not in present and (name in needed or (keeps_extras and not roles.is_buffer(name)))
-    }
+    depth = (base_config.number("num_hidden_layers", "n_layer") if base_config else None) or 0
+
+    def is_extra(name: str) -> bool:
+        """Not a layer that the run has pruned."""
+        layer = roles.layer_of(name)
+        is_pruned = layer is not None and layer < depth and folded(name) in vocabulary.known
+        return keeps_extras and not roles.is_buffer(name) and not is_pruned
+
+    return {name: tensor for name, tensor in base.items() if name not in present and (name in needed or is_extra(name))}
 
 
 def _not_excluded(published: Tensors, weights: Weights, job: Job) -> Tensors:

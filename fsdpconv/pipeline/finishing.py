@@ -9,7 +9,9 @@ from fsdpconv.pipeline.base import published_base
 from fsdpconv.pipeline.fitting import is_quantized
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
+from fsdpconv.text import some
 from fsdpconv.transforms import casting
 from fsdpconv.transforms.edits import matching
 
@@ -19,7 +21,7 @@ def cast(weights: Weights, job: Job) -> Weights:
         return weights
     kept = _kept_in_fp32(weights, job, job.options.dtype)
     for glob in job.options.keep_fp32:
-        names = matching(glob, weights.tensors) or _matching_by_origin(glob, weights)
+        names = _matching(glob, weights)
         if not names:
             job.notes.report(Code.UNUSED_OPTION, f"--keep-fp32 '{glob}' matches no tensor.")
         kept |= names
@@ -37,13 +39,30 @@ def update_config(weights: Weights, job: Job) -> Weights:
     is_set = not job.options.fields_set.isdisjoint(("dtype", "torch_dtype"))
     # A quantized model's floats are mostly scales, which say nothing of the dtype that it computes in.
     stored = None if config.states_quantization or is_set else casting.main_dtype(weights.tensors)
+    if requested is F16 and (large := _too_large_for_fp16(weights, job)):
+        job.notes.tell(f"config.json says float32, since loading in float16 would make {some(large, 2)} infinite.")
+        requested = F32
     if (dtype := requested or stored) and config.library is Library.TRANSFORMERS:
         config = config.with_dtype(dtype.torch, requested=requested is not None)
     return replace(weights, config=config)
 
 
-def _matching_by_origin(glob: str, weights: Weights) -> set[str]:
-    return {name for name in weights.tensors if matching(glob, weights.origins_of(name))}
+def _matching(glob: str, weights: Weights) -> set[str]:
+    by_origin = (name for name in weights.tensors if matching(glob, weights.origins_of(name)))
+    return matching(glob, weights.tensors) or set(by_origin)
+
+
+def _too_large_for_fp16(weights: Weights, job: Job) -> list[str]:
+    """Of those that --keep-fp32 has spared. from_pretrained casts them to the config's dtype all the same."""
+    found = []
+    for name in sorted({name for glob in job.options.keep_fp32 for name in _matching(glob, weights)}):
+        tensor = weights.tensors[name]
+        if job.reads_weights and tensor.dtype.castable and tensor.dtype is not F16:
+            trial = Cast(tensor, F16)
+            for span in trial.spans():
+                trial.read(*span)
+            found += [name] * trial.overflowed
+    return found
 
 
 def _kept_in_fp32(weights: Weights, job: Job, dtype: DType) -> set[str]:

@@ -13,7 +13,7 @@ from fsdpconv.pipeline.knowledge import knowledge_of
 from fsdpconv.pipeline.weights import Kind, Lora, Weights
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural, some
-from fsdpconv.transforms.lora import foundation, merge
+from fsdpconv.transforms.lora import declared, foundation, merge
 from fsdpconv.transforms.lora.methods import has_adapters
 from fsdpconv.transforms.lora.model import AdaptedModel, find_adapted_model
 from fsdpconv.transforms.lora.settings import find_settings
@@ -56,6 +56,37 @@ def confirm_lora(weights: Weights, job: Job) -> Weights:
                 Code.ZERO_UPDATE,
                 "The LoRA update is zero everywhere, as before training: the merged weights equal the base model's.",
             )
+    return weights
+
+
+def hold_against_its_config(weights: Weights, job: Job) -> Weights:
+    if weights.lora is None:
+        return weights
+    peft, settings, model, _ = weights.lora
+    if model is None or not settings.is_complete or settings.fields.get("layer_replication"):
+        return weights
+    if not model.modules.issuperset(peft.adapted_modules):  # It is another model's, which is reported elsewhere.
+        return weights
+    missing = declared.missing_tensors(peft, settings, model)
+    if job.options.selects:  # What the user has left out is no loss.
+        left_out = {name.replace(".base_layer", "") for name in weights.left_out}
+        missing = [name for name in missing if not any(name.rpartition(".")[0] in each for each in left_out)]
+    if missing:
+        job.notes.report(
+            Code.MISSING,
+            f"{settings.origin} says that {some(missing, 3)} {'were' if missing[1:] else 'was'} trained, but the "
+            "checkpoint does not have that.",
+            "If the base or the config is another run's, correct it with --model or --lora-config. Otherwise the "
+            "trained values are lost.",
+            missing,
+        )
+    elif weights.kind is Kind.ADAPTER and (undeclared := declared.undeclared_tensors(peft, settings, model)):
+        job.notes.report(
+            Code.UNEXPECTED,
+            f"{settings.origin} gives {some(undeclared, 3)} no place, so PEFT would run without that.",
+            "Pass the adapter_config.json of this run as --lora-config.",
+            undeclared,
+        )
     return weights
 
 

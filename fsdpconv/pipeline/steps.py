@@ -63,6 +63,7 @@ STEPS = (
     Step(soundness.compare_copies, _ANYTHING),
     Step(fitting.hold_against_model, _MODELS),
     Step(adapter.hold_adapter_against_model, (Kind.ADAPTER,)),
+    Step(lora.hold_against_its_config, _TRAINED),
     Step(lora.confirm_lora, _TRAINED),
     Step(soundness.probe_stored, _TRAINED),
     # As they will be written.

@@ -96,9 +96,13 @@ def _different(weights: Weights, groups: Groups) -> dict[str, str]:
 def _untied(weights: Weights, job: Job, groups: Groups, different: dict[str, str]) -> tuple[Weights, Groups]:
     """Switch the config's tie off if that changes nothing else. Also gives the groups that remain."""
     name, other = next(iter(different.items()))
-    if unscaled := _with_t5_head_apart(weights, job, different):
-        return unscaled, tied_groups(unscaled)
     fit, config, knowledge = weights.fit, weights.config and weights.config.untied(), knowledge_of(weights, job)
+    # Every name that was only another's alias may now need a tensor of its own.
+    everything = {kept: [kept, *aliases] for kept, aliases in groups.items()}
+    if unscaled := _with_t5_head_apart(weights, job, different):
+        assert unscaled.config is not None
+        apart = knowledge.describe(fit, unscaled.config) if fit and knowledge else None
+        return _supplied(unscaled, everything, groups), tied_groups(unscaled, apart)
     apart = knowledge.describe(fit, config) if fit and config and knowledge and fit.architecture.can_untie else None
     remaining = tied_groups(weights, apart) if apart else {}
     is_still_tied = any(alias in different for aliases in remaining.values() for alias in aliases)
@@ -112,8 +116,6 @@ def _untied(weights: Weights, job: Job, groups: Groups, different: dict[str, str
         return weights, groups
     message = f"{name} differs from {other}, though config.json ties them. Kept both, and untied the config."
     job.notes.report(Code.UNTIED, message)
-    # Every name that was only another's alias now needs a tensor of its own.
-    everything = {kept: [kept, *aliases] for kept, aliases in groups.items()}
     return replace(_supplied(weights, everything, groups), config=config), remaining
 
 

@@ -1,10 +1,12 @@
 """The steps that have values looked at as they are read, and the report on what was seen."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from functools import cache
 
 from fsdpconv.checks import zeros
 from fsdpconv.codes import Code
+from fsdpconv.companions.tokenizer import token_count
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes, Remark
 from fsdpconv.parallel import ThreadPool
@@ -66,7 +68,8 @@ def report_values(weights: Weights, notes: Notes, *, by_name_too: bool = False) 
     scanned = {name: tensor for name, tensor in weights.tensors.items() if isinstance(tensor, Scanned)}
     if not_finite := {name: tensor for name, tensor in scanned.items() if tensor.has_nan or tensor.has_infinity}:
         _report_non_finite(not_finite, weights, notes, by_name_too)
-    found = [problem for stored in weights.stored for problem in _zero_shards(stored, notes)]
+    tokens = cache(lambda: token_count(weights.tokenizer) if weights.tokenizer else None)
+    found = [problem for stored in weights.stored for problem in _zero_shards(stored, tokens, notes)]
     notes.add(found or _zero_rows(scanned))
 
 
@@ -101,8 +104,8 @@ def _report_non_finite(tensors: dict[str, Scanned], weights: Weights, notes: Not
         notes.report(code, f"There is NaN or infinity in {some(others)}, which no known model uses.", tensors=others)
 
 
-def _zero_shards(stored: Tensors, notes: Notes) -> Iterator[Problem]:
-    found = {name: shards for name, tensor in stored.items() if (shards := zeros.zero_shards(name, tensor))}
+def _zero_shards(stored: Tensors, tokens: Callable[[], int | None], notes: Notes) -> Iterator[Problem]:
+    found = {name: shards for name, tensor in stored.items() if (shards := zeros.zero_shards(name, tensor, tokens))}
     for name, shards in found.items():
         if not shards.is_damage:
             message = f"It is zero on {rank_list(shards.ranks)} only, as padded or untrained rows are."
@@ -127,3 +130,5 @@ def _zero_rows(scanned: dict[str, Scanned]) -> Iterator[Problem]:
             f"shard of {world}.{likewise}"
         )
         yield Problem(Code.ZERO_SHARD, message, _LOST, tuple(found))
+    elif empty := zeros.all_zero(scanned):
+        yield Problem(Code.ZERO_SHARD, f"There is nothing but zeros in {some(empty, 3)}.", _LOST, tuple(empty))

@@ -17,7 +17,10 @@ def hold_against_tokenizer(weights: Weights, home: Folder, job: Job) -> None:
     now = _rows(weights)
     reference = job.base_config or weights.config
     before = _stated_size(reference) if reference else None
-    if not now or (now == before and home is not job.tokenizer):
+    # A run that has saved its embedding ran with its tokenizer. Rows from the base model may be too few for that.
+    has_bases_rows = job.options.fill_missing or (weights.lora is not None and not weights.lora.tensors.holds_base)
+    now = now or (before if has_bases_rows else None)
+    if not now or (now == before and home is not job.tokenizer and not (has_bases_rows and home.beside_checkpoint)):
         return
     count = token_count(home)
     if home is job.tokenizer or home.beside_checkpoint:

@@ -67,8 +67,10 @@ def unlike_base(own: Tensors, base: Tensors) -> list[str]:
         if other is None or other.shape != tensor.shape:
             names.append(name)
         elif len(tensor.shape) < 2 or not any(file.remote for file in files_behind(other)):
-            # Training changes a layer everywhere, but an embedding perhaps in a few rows.
-            spans = tensor.spans() if is_of_vocabulary(name) else [(0, min(tensor.numel, _SAMPLE_ELEMENTS))]
+            # Training changes a layer everywhere, but an embedding perhaps in a few rows, and a stack in a few experts.
+            step = tensor.numel // tensor.shape[0] if len(tensor.shape) == 3 and tensor.numel else tensor.numel or 1
+            samples = [(start, min(step, _SAMPLE_ELEMENTS)) for start in range(0, tensor.numel, step)]
+            spans = tensor.spans() if is_of_vocabulary(name) else samples
             names += [] if all(_are_alike(tensor, other, span) for span in spans) else [name]
     return names
 

@@ -9,19 +9,17 @@ from fsdpconv.transforms.lora.settings import Settings
 from fsdpconv.transforms.lora.split import PeftTensors
 
 # PEFT itself adds these to modules_to_save for such a task, and then requires their tensors.
-_HEADS = {"SEQ_CLS": ("classifier", "score"), "TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
+HEADS = {"SEQ_CLS": ("classifier", "score"), "TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
 
 
 def adapter_config(
     peft: PeftTensors, settings: Settings, model: AdaptedModel | None, base_name: str | None
 ) -> dict[str, Any]:
-    def own(name: str) -> str:
-        return name.removeprefix(f"{settings.wrapper}.")
-
+    own = settings.own
     rank = Counter(target.rank for target in peft.targets).most_common(1)[0][0]
     saved = {own(module) for module in _saved_modules(peft)}
     task = _task(saved, model)
-    heads = {module.partition(".")[0] for module in saved}.intersection(_HEADS.get(task or "", ()))
+    heads = {module.partition(".")[0] for module in saved}.intersection(HEADS.get(task or "", ()))
     everything = [*(model.shapes if model else ()), *(peft.base if peft.holds_base else ())]
     fields: dict[str, Any] = {
         "peft_type": "LORA",
@@ -58,8 +56,8 @@ def _saved_modules(peft: PeftTensors) -> Collection[str]:
 
 def _task(saved: set[str], model: AdaptedModel | None) -> str | None:
     task = model.task if model else None
-    has_head = any(name.partition(".")[0] in _HEADS.get(task or "", ()) for name in saved)
-    return task if has_head or task not in _HEADS else None
+    has_head = any(name.partition(".")[0] in HEADS.get(task or "", ()) for name in saved)
+    return task if has_head or task not in HEADS else None
 
 
 def _target_modules(targets: set[str], tensors: set[str]) -> list[str]:

@@ -72,6 +72,12 @@ class AdaptedModel:
         return {name: tensor.shape for name, tensor in self._outlines.tensors.items()}
 
     @cached_property
+    def parameters(self) -> list[str]:
+        """The tensors that are no buffers."""
+        described, sources_of = self.architecture.parameters, self._outlines.sources_of
+        return [name for name in self.shapes if not described[sources_of(name)[0]].is_buffer]
+
+    @cached_property
     def modules(self) -> set[str]:
         """Those that have tensors of their own."""
         return {name.rpartition(".")[0] for name in self.shapes}

@@ -45,13 +45,21 @@ class Settings:
         match = re.match(r"(\d{1,4})\.(\d{1,4})", str(self.fields.get("peft_version")))
         return (int(match[1]), int(match[2])) if match else (0, 0)
 
+    def own(self, name: str) -> str:
+        """As PEFT saw it."""
+        return name.removeprefix(f"{self.wrapper}.")
+
+    def is_inside(self, name: str) -> bool:
+        """Whether it is of the model that PEFT saw, and not of something beside that."""
+        return not self.wrapper or name.startswith(f"{self.wrapper}.")
+
     def lists(self, field: str, name: str) -> bool:
         """PEFT matches the end of a name."""
         return any(f".{name}".endswith(f".{entry}") for entry in self.fields.get(field) or ())
 
     def _patterned(self, field: str, default: str, name: str) -> Any:
         """PEFT takes the first pattern that matches the end of the name."""
-        name = name.removeprefix(f"{self.wrapper}.")
+        name = self.own(name)
         try:
             for pattern, value in (self.fields.get(field) or {}).items():
                 if re.match(rf"(.*\.)?({pattern})$", name):

@@ -96,9 +96,15 @@ class PeftTensors:
     def holds_base(self) -> bool:
         """An adapter alone may bring embeddings, a head and biases, but not the weights of its other targets."""
         held = {name.rpartition(".")[0] for name in self.base if not name.endswith(".bias")}
-        layers = [name for name in self.adapted_modules if not is_of_vocabulary(f"{name}.weight")]
+        layers = [
+            target.name
+            for target in self.targets
+            if not (
+                target.is_embedding or is_of_vocabulary(f"{target.name}.weight") or ".lm_head." in f".{target.name}"
+            )
+        ]
         if layers:
-            return 2 * len(held.intersection(layers)) > len(layers)
+            return 2 * len(held.intersection(layers)) > len(set(layers))
         return any(roles.layer_of(name) is not None and name.endswith(".weight") for name in self.base)
 
     def origins_of(self, name: str) -> tuple[str, ...]:
