@@ -195,5 +195,7 @@ def _misfit(weights: Weights, lora: Lora, model: AdaptedModel) -> Problem | None
         shape = model.shapes.get(name, tensor.shape)
         if shape != tensor.shape and (roles.layer_of(name) is not None or "norm" in name.lower()):
             message = f"{name} has the shape {list(tensor.shape)}, but {model.architecture.name} has {list(shape)}."
-            return Problem(Code.SHAPE, message, "Check --model.", (name,))
+            return Problem(
+                Code.SHAPE, message, "The adapter is for another base, or one rank's part was saved.", (name,)
+            )
     return None

@@ -15,8 +15,11 @@ from fsdpconv.text import some
 from fsdpconv.transforms.lora.foundation import packed_tensors
 from fsdpconv.transforms.lora.model import AdaptedModel
 
-# The fields that change a model's outputs and none of its shapes.
-_SHAPELESS = re.compile(r"eps(ilon)?$|_act$|activation(_function)?$|sliding_window|softcap|multiplier|experts_per_tok")
+# The fields that change a model's outputs. Others, such as dropout or the vocabulary's size, may differ in training.
+_DECISIVE = re.compile(
+    r"eps(ilon)?$|_act$|activation(_function)?$|sliding_window|softcap|multiplier|experts_per_tok"
+    r"|^(num_hidden_layers|hidden_size|intermediate_size|num_attention_heads|(attention|mlp)_bias)$"
+)
 _MERGE = "Check --model, or use --lora merge."
 
 
@@ -38,7 +41,7 @@ def other_base(weights: Weights, lora: Lora, model: AdaptedModel, job: Job) -> P
 def _settings(config: Config) -> dict[str, Any]:
     """With RoPE in one form, whether transformers 4 or 5 saved it."""
     text = config.text
-    settings = {name: value for name, value in text.items() if _SHAPELESS.search(name) and value is not None}
+    settings = {name: value for name, value in text.items() if _DECISIVE.search(name) and value is not None}
     if text.get("use_sliding_window") is False:
         settings.pop("sliding_window", None)
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}

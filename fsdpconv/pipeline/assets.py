@@ -36,7 +36,7 @@ def gather_assets(weights: Weights, job: Job) -> Weights:
         hold_against_tokenizer(weights, home, job)
     if is_sound and _GENERATION in files:
         files[_GENERATION] = _stopping_at_the_end_token(files[_GENERATION], weights, home, job)
-    return replace(weights, assets=files, tokenizer=home if is_sound else None)
+    return replace(weights, assets=files)
 
 
 def _all_parse(files: Companions, job: Job) -> bool:

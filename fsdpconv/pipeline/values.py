@@ -6,7 +6,7 @@ from functools import cache
 
 from fsdpconv.checks import zeros
 from fsdpconv.codes import Code
-from fsdpconv.companions.tokenizer import token_count
+from fsdpconv.companions.tokenizer import token_count, tokenizer_home
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes, Remark
 from fsdpconv.parallel import ThreadPool
@@ -40,7 +40,13 @@ def watch_result(weights: Weights, job: Job) -> Weights:
         if tensor.dtype.is_float:
             rows = zeros.watch_rows(name, tensor) if weights.kind is not Kind.TRAINING_STATE else None
             tensors[name] = scanned.setdefault(storage_key(tensor), Scanned(tensor, rows))
-    return replace(weights, tensors=tensors)
+
+    @cache
+    def tokens() -> int | None:
+        home = tokenizer_home([job.tokenizer] if job.tokenizer else job.folders)
+        return token_count(home) if home else None
+
+    return replace(weights, tensors=tensors, token_count=tokens)
 
 
 def read_through(tensors: Tensors, pool: ThreadPool) -> None:
@@ -68,8 +74,7 @@ def report_values(weights: Weights, notes: Notes, *, by_name_too: bool = False) 
     scanned = {name: tensor for name, tensor in weights.tensors.items() if isinstance(tensor, Scanned)}
     if not_finite := {name: tensor for name, tensor in scanned.items() if tensor.has_nan or tensor.has_infinity}:
         _report_non_finite(not_finite, weights, notes, by_name_too)
-    tokens = cache(lambda: token_count(weights.tokenizer) if weights.tokenizer else None)
-    found = [problem for stored in weights.stored for problem in _zero_shards(stored, tokens, notes)]
+    found = [problem for stored in weights.stored for problem in _zero_shards(stored, weights.token_count, notes)]
     notes.add(found or _zero_rows(scanned))
 
 

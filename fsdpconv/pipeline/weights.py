@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -14,7 +14,6 @@ from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.flat.units import Unit
 from fsdpconv.model.config import Config
 from fsdpconv.model.embedder import Embedder
-from fsdpconv.model.side_files import Folder
 from fsdpconv.names.naming import PUBLISHED, Naming
 from fsdpconv.readers.subtrees import Selection
 from fsdpconv.tensors.dtypes import F32
@@ -97,8 +96,8 @@ class Weights:
     """The tensors of each checkpoint that these were made from, as the model had them in training."""
     assets: Companions = field(default_factory=dict)
     """The files that go beside the weights."""
-    tokenizer: Folder | None = None
-    """Where those of the tokenizer are from."""
+    token_count: Callable[[], int | None] = lambda: None
+    """Of the tokenizer, which is slow to parse."""
     steps_done: int = 0
 
     @property

@@ -36,7 +36,7 @@ def test_every_equal_alias_is_dropped_and_counted_once(name):
     assert fsdpconv.inspect("ckpt", model="base").parameters == sum(t.numel() for t in read_folder("base").values())
 
 
-@pytest.mark.parametrize("name", TIED)
+@pytest.mark.parametrize("name", [*TIED, "SwitchTransformersForConditionalGeneration"])
 def test_a_head_that_was_trained_apart_keeps_its_outputs(name):
     model = small_model(name)
     model.save_pretrained("base")

@@ -12,6 +12,8 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from tests.advice.scenario import computes_as
 from tests.support.common import (
@@ -19,10 +21,14 @@ from tests.support.common import (
     SIZES,
     edit_json,
     language_model,
+    load_strictly,
+    logits,
+    on_gloo,
     randomize,
     read_json,
     save_dcp,
 )
+from tests.support.families import FAMILIES
 
 BROKEN = {}
 VOCABULARY = SIZES["vocab_size"]
@@ -320,7 +326,11 @@ def nan_in_the_base_of_a_merge():
 @broken
 def an_overflow():
     name = _holding(1e5)
-    return Broken("overflow", {"keep_fp32": name}, lambda: None, {"dtype": "fp16"}, True)
+
+    def judge():
+        assert logits(load_strictly("out")).isfinite().all()
+
+    return Broken("overflow", {"keep_fp32": name}, judge, {"dtype": "fp16"}, True)
 
 
 @broken
@@ -338,6 +348,87 @@ def only_rank_0s_rows():
     Path("ckpt").mkdir()
     save_file(state, "ckpt/model.safetensors")
     return Broken("zero-shard", takes_values=True)
+
+
+def _with_zeros(model, part, rows):
+    state = publish(model).state_dict()
+    for name in state:
+        if part in name:
+            state[name][rows] = 0
+    save_dcp(state)
+    return Broken("zero-shard", takes_values=True)
+
+
+@broken
+def only_rank_0s_tokens():
+    return _with_zeros(language_model(), "embed_tokens", slice(10, None))
+
+
+@broken
+def only_rank_0s_part_of_a_norm():
+    return _with_zeros(language_model(), "model.norm", slice(4, None))
+
+
+@broken
+def only_rank_0s_experts():
+    return _with_zeros(FAMILIES["mixtral"](), ".experts.", slice(1, None))
+
+
+@broken
+def nothing_but_zeros():
+    return _with_zeros(language_model(), "", slice(None))
+
+
+def _zero_on_the_last_of_four_ranks(state, part):
+    def save(rank):
+        mesh = init_device_mesh("cpu", (4,))
+        sharded = {name: distribute_tensor(tensor, mesh, [Shard(0)]) for name, tensor in state.items()}
+        for name in sharded:
+            if part in name and rank == 3:
+                sharded[name].to_local().zero_()
+        save_dcp(sharded)
+
+    on_gloo(4, save)
+
+
+@broken
+def zeros_in_place_of_the_last_ranks_tokens():
+    _zero_on_the_last_of_four_ranks(publish(language_model()).state_dict(), "lm_head")
+    return Broken("zero-shard", takes_values=True)
+
+
+@broken
+def zeros_in_place_of_a_ranks_lora():
+    adapted = peft.get_peft_model(publish(language_model()), peft.LoraConfig(r=8, init_lora_weights=False))
+    _zero_on_the_last_of_four_ranks(adapted.state_dict(), "lora_A")
+    return Broken("zero-shard", options={"lora_alpha": 8}, takes_values=True)
+
+
+@broken
+def an_ordinary_layer_where_the_prediction_layer_would_be():
+    model = FAMILIES["deepseek_v3"]()
+    publish(model)
+    depth = model.config.num_hidden_layers
+    edit_json("base/config.json", num_hidden_layers=depth - 1, num_nextn_predict_layers=1)
+    os.remove("base/model.safetensors")
+    save_dcp(model.state_dict())
+    return Broken("unexpected", {"set_config": {"num_hidden_layers": depth}}, computes_as(model))
+
+
+@broken
+def no_head_under_a_config_that_names_no_class():
+    model = publish(language_model())
+    save_dcp(without(model, "lm_head"))
+    edit_json(shutil.copy("base/config.json", "ckpt"), architectures=None)
+    return Broken("missing", {"fill_missing": True}, lambda: load_strictly("out"))
+
+
+@broken
+def tokenizer_settings_without_a_vocabulary():
+    save_dcp(publish(language_model()).state_dict())
+    tokenizer().save_pretrained("whole")
+    os.remove("base/tokenizer.json")
+    return Broken("side-file", {"tokenizer": "whole"}, has_token("w5", 5))
 
 
 @broken
