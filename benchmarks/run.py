@@ -33,6 +33,12 @@ memory = mmap.mmap(-1, 5 << 30, mmap.MAP_PRIVATE)
 memory.madvise(mmap.MADV_HUGEPAGE)
 memory[::4096] = bytes(5 << 18)"""
 
+# No option switches the scan of the values off, so its cost is measured by taking its two kernels away.
+WITHOUT_THE_SCAN = """from fsdpconv.cli.main import main
+from fsdpconv.tensors import kernels
+kernels.has_non_finite, kernels.zero_runs = lambda *_: False, lambda *_: []
+main()"""
+
 
 @dataclass
 class Case:
@@ -122,7 +128,7 @@ def source_of(name, work):
 
 def run_case(name, options):
     case, source, out = CASES[name], source_of(name, options.work), options.work / "out"
-    ours = [OURS, "to-safetensors", source, out, *(word.format(source=source) for word in case.arguments)]
+    ours = [OURS, "to-safetensors", source, out, "--no-fsync", *(word.format(source=source) for word in case.arguments)]
     commands, inputs = {}, [source]
     ours += ["--dtype", case.cast] if case.cast else []
     if name == "zero" and options.peer_rounds and (deepspeed := find_spec("deepspeed")):
@@ -140,9 +146,14 @@ def run_case(name, options):
         ]
     if name == "optimizer":
         inputs.append(source_of("dcp", options.work))
-        commands["without optimizer"] = [OURS, "to-safetensors", inputs[1], out]
+        commands["without optimizer"] = [OURS, "to-safetensors", inputs[1], out, "--no-fsync"]
     else:
         commands["cp"] = ["cp", "-r", source, out]
+    if name in ("dcp", "cast", "chunks"):
+        commands["without the scan"] = [sys.executable, "-c", WITHOUT_THE_SCAN, *ours[1:]]
+    if name in ("dcp", "cast"):
+        commands["cp and sync"] = ["sh", "-c", 'cp -r "$1" "$2" && sync -f "$2"', "sh", source, out]
+        commands["flushed"] = [word for word in ours if word != "--no-fsync"]
     commands["fsdpconv"] = ours
     slow = set(commands) if case.cold else PEERS
     rounds = {who: max(1, options.peer_rounds) if who in slow else options.rounds for who in commands}
@@ -181,7 +192,7 @@ def run_average(options):
     commands = {
         "cat and cp": ["sh", "-c", 'cat "$2"/* "$3"/* "$4"/* "$5"/* > /dev/null; cp -r "$2" "$1"', "sh", out, *copies],
         "torch script": [sys.executable, Path(__file__).with_name("plain_average.py"), out, *copies],
-        "fsdpconv": [OURS, "average", *copies, out],
+        "fsdpconv": [OURS, "average", *copies, out, "--no-fsync"],
     }
     rounds = {name: options.peer_rounds if name in PEERS else options.rounds for name in commands}
     results = race({name: commands[name] for name in commands if rounds[name]}, rounds, copies, out)
@@ -219,8 +230,10 @@ def show(title, results):
     for name, result in results.items():
         baseline = next(each for each in ("cp", "cat and cp", "imports", "without optimizer") if each in results)
         against = "import torch" if name in ("inspect", "--help") else baseline
-        if name in PEERS:
+        if name in (*PEERS, "without the scan"):
             against = "fsdpconv"
+        elif name == "flushed":
+            against = "cp and sync"
         ratio = f"{result['seconds'] / results[against]['seconds']:6.2f} x {against}" if name != against else ""
         spread = f"(median {result['median']:.2f}, at most {result['slowest']:.2f})"
         print(f"  {name:18}{result['seconds']:7.2f} s {spread:30}{result['megabytes']:6.0f} MB {ratio}", flush=True)

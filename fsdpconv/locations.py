@@ -13,6 +13,8 @@ _URL = re.compile(r"([a-z]+::)*[a-z][a-z0-9+]+://")
 # In a message. pathlib makes one slash of the two.
 _URL_IN_TEXT = re.compile(r"\b([a-z][a-z0-9+]+):(/{1,2})([^\s\"<>]+)", re.IGNORECASE)
 _QUERY_IN_TEXT = re.compile(r"(?<=\S)\?[\w.%-]+=[^\s\"'<>]*")
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "memory")
+_SIGNED = re.compile(r"(sig|token|key|secret|cred|pass|pwd|auth|access|x-amz|x-goog|version)[\w-]*=", re.IGNORECASE)
 
 
 def is_url(location: PathLike) -> bool:
@@ -74,7 +76,9 @@ def split(url: str) -> SplitResult:
     except ValueError:  # Brackets in what it takes for a host.
         path, _, query = rest[len(start) :].partition("?")
         parts = SplitResult("", "", path, query, "")
-    if not scheme.lower().startswith("http") and parts.query and "=" not in parts.query:
+    # An object store takes no query, so `sweep?lr=1` is a name there, unless it was pasted from a signed URL.
+    is_name = not _SIGNED.search(parts.query) if scheme in _OBJECT_STORES else "=" not in parts.query
+    if not scheme.lower().startswith("http") and parts.query and is_name:
         parts = parts._replace(path=f"{parts.path}?{parts.query}", query="")
     return parts._replace(scheme=scheme, netloc=start + parts.netloc)
 

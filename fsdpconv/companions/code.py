@@ -2,6 +2,7 @@
 
 import ast
 import posixpath
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,11 @@ from fsdpconv.model.classes import names_spelled_like
 from fsdpconv.model.side_files import Folder
 from fsdpconv.notes import Notes
 from fsdpconv.text import some
+
+_FETCHING = ("cached_file", "get_file_from_repo", "hf_hub_download")
+_VOCABULARY = re.compile(r"[\w.-]+\.(tiktoken|model|spm|bpe|vocab|codes)|[\w.-]*(vocab|merges)[\w.-]*\.(txt|json)")
+_DATA_FILE = re.compile(r"(\w[\w-]*/)?\w[\w.-]*\.\w+")
+_OF_THE_MODEL = re.compile(r"(adapter_|generation_)?config\.json|(pytorch_|adapter_)?model[.-].*")
 
 
 def remote_code(settings: list[dict[str, Any]], folders: list[Folder], notes: Notes) -> Companions:
@@ -44,11 +50,21 @@ def remote_code(settings: list[dict[str, Any]], folders: list[Folder], notes: No
     return files
 
 
-def texts_in(code: Companions) -> set[str]:
-    """The string constants in it, among which are the names of the files that it opens."""
-    trees = (_parsed(file.contents) for file in code.values() if isinstance(file.contents, bytes))
-    constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    return {value for value in constants if isinstance(value, str)}
+def data_files(code: Companions) -> set[str]:
+    """The files that it declares as a tokenizer's, or fetches from the model's folder. It may mention others."""
+    named: list[ast.expr] = []
+    names = set()
+    for file in code.values():
+        for node in ast.walk(_parsed(file.contents) if isinstance(file.contents, bytes) else ast.Module([], [])):
+            if isinstance(node, ast.Dict):  # VOCAB_FILES_NAMES = {"vocab_file": "qwen.tiktoken"}
+                pairs = zip(node.keys, node.values, strict=True)
+                named += [value for key, value in pairs if isinstance(key, ast.Constant) and "file" in str(key.value)]
+            elif isinstance(node, ast.Call) and getattr(node.func, "id", getattr(node.func, "attr", "")) in _FETCHING:
+                named += [*node.args, *(keyword.value for keyword in node.keywords)]
+            elif isinstance(node, ast.Constant) and _VOCABULARY.fullmatch(str(node.value)):
+                names.add(str(node.value))
+    names |= {str(node.value) for node in named if isinstance(node, ast.Constant)}
+    return {name for name in names if _DATA_FILE.fullmatch(name) and not _OF_THE_MODEL.fullmatch(name)}
 
 
 def _parsed(source: bytes) -> ast.Module:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from fsdpconv import jsonfile
 from fsdpconv.companions import processor, tokenizer
-from fsdpconv.companions.code import remote_code
+from fsdpconv.companions.code import data_files, remote_code
 from fsdpconv.companions.embedder import SETTINGS as EMBEDDER_SETTINGS
 from fsdpconv.companions.embedder import embedder_files, own_code
 from fsdpconv.companions.file import Companion, Companions, copy_of
@@ -56,7 +56,12 @@ def collect(
     settings += [own_code(embedder)] if embedder else []
     if any(folder.has(_GENERATE) for folder in folders):  # It replaces generate(), and no config names it.
         settings.append({"auto_map": _GENERATE.replace("/", ".").replace(".py", ".generate")})
-    return dict(sorted((files | remote_code(settings, everywhere, notes)).items()))
+    code = remote_code(settings, everywhere, notes)
+    for name in data_files(code) - files.keys():
+        # A tokenizer's files all come from one folder.
+        if not tokenizer.is_tokenizer_file(name) and (home := next((f for f in everywhere if f.has(name)), None)):
+            files[name] = copy_of(name, home)
+    return dict(sorted((files | code).items()))
 
 
 def _of_another_library(config: Config | None, folders: list[Folder]) -> Companions:

@@ -8,13 +8,14 @@ from fsdpconv.companions.file import Companion, Companions, copy_of
 from fsdpconv.model.side_files import Folder
 
 _PROCESSOR = "processor_config.json"
+_VOICES = "spk_dict.pt"  # Qwen2.5-Omni does not load without it.
 # Each file of its own, and the keys under which newer releases nest the same settings in the processor's.
 _NESTED = {
     "preprocessor_config.json": ("image_processor", "feature_extractor"),
     "video_preprocessor_config.json": ("video_processor",),
     "audio_tokenizer_config.json": ("audio_tokenizer",),
 }
-SETTINGS = ("generation_config.json", _PROCESSOR, *_NESTED, "alphabet.json", "speaker_embeddings_path.json")
+SETTINGS = ("generation_config.json", _PROCESSOR, *_NESTED, "alphabet.json", "speaker_embeddings_path.json", _VOICES)
 # Each with the file that has a loader look there, and what it opens.
 _SUBFOLDERS = {
     "custom_generate": ("custom_generate/generate.py", r"requirements\.txt"),

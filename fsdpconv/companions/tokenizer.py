@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from fsdpconv.codes import Code
-from fsdpconv.companions.code import remote_code, texts_in
+from fsdpconv.companions.code import data_files, remote_code
 from fsdpconv.companions.file import Companion, Companions, copy_of
 from fsdpconv.errors import DamagedError, parsing
 from fsdpconv.fit import table
@@ -18,10 +18,8 @@ SETTINGS = "tokenizer_config.json"
 _SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 _OTHER_SETTINGS = (_SPECIAL_TOKENS, _ADDED_TOKENS, "normalizer.json")
 _WHOLE = "tokenizer.json"
-# llama.cpp and mistral-common open these, whatever the tokenizer's class is.
-_OF_ANY_CLASS = re.compile(r"tokenizer\.json|tekken\.json|tokenizer\.model(\.v\d+)?")
-# What the code of a tokenizer may call its vocabulary: qwen.tiktoken, ice_text.model, rwkv_vocab_v20230424.txt
-_OF_OWN_CODE = re.compile(r"[\w.-]+\.(tiktoken|model|spm|bpe|txt|json|vocab|codes)")
+# transformers, llama.cpp or mistral-common opens these, whatever the tokenizer's class is.
+_OF_ANY_CLASS = re.compile(r"tokenizer\.json|tekken\.json|tiktoken\.model|tokenizer\.model(\.v\d+)?")
 _BPE = {"vocab.json", "merges.txt"}
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
 _TEMPLATE = "chat_template.jinja"
@@ -63,11 +61,14 @@ def _vocabulary_in(folder: Folder, folders: list[Folder]) -> list[str]:
     if settings.get("auto_map"):
         code = remote_code([settings], [folder, *folders], Notes(quiet=True))
         # Code that stays in another repository cannot be asked.
-        named = texts_in(code) if code else [each for each in folder.names if "tiktoken" in each]
-        opened |= {each for each in named if _OF_OWN_CODE.fullmatch(each) and each != CONFIG}
-    return [
-        each for each in folder.names if (each in opened or _OF_ANY_CLASS.fullmatch(each)) and not _is_setting(each)
-    ]
+        declared = data_files(code) if code else {each for each in folder.names if each.endswith(".tiktoken")}
+        if name not in header["tokenizer_files"] and any(map(folder.has, declared)):
+            opened &= _BPE  # It may have inherited these.
+        opened |= declared
+    versions = settings.get("fast_tokenizer_files")  # One tokenizer.json for each range of transformers' releases.
+    opened |= {each for each in folder.names if isinstance(versions, list) and each in versions}
+    opened |= set(filter(_OF_ANY_CLASS.fullmatch, folder.names))
+    return sorted(each for each in opened if folder.has(each) and not _is_setting(each))
 
 
 def lacks_vocabulary(home: Folder, folders: list[Folder]) -> bool:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from fsdpconv import jsonfile
 from fsdpconv.codes import Code
 from fsdpconv.companions.collection import collect
 from fsdpconv.companions.file import copy_of, report_foreign_links
@@ -18,6 +19,7 @@ from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.series.file_names import is_i_of_n
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
+from fsdpconv.transforms.lora.adapter_config import without_secret_base
 from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE
 from fsdpconv.writers.layouts.layout import (
     ADAPTER,
@@ -47,6 +49,9 @@ def model_files(folder: Place, notes: Notes) -> dict[str, bytes | Path]:
     if not (config or embedder or {ADAPTER, DIFFUSERS_FILE} & set(weights)):
         notes.report(Code.NO_CONFIG, f"{folder} has no config.json, so from_pretrained will not open the repository.")
     sides |= {name: copy_of(name, listed) for name in listed.names if name == CARD or _LICENCE.fullmatch(name)}
+    sides |= {name: copy_of(name, listed) for name in weights if name.endswith(".json")}
+    if ADAPTER_CONFIG in sides and (fields := listed.read_json(ADAPTER_CONFIG)) != without_secret_base(fields):
+        sides[ADAPTER_CONFIG] = sides[ADAPTER_CONFIG]._replace(contents=jsonfile.render(without_secret_base(fields)))
     report_foreign_links(sides, notes)
     files: dict[str, bytes | Path] = {name: Path(str(folder / name)) for name in (*weights, *sides)}
     files |= {name: file.contents for name, file in sides.items() if isinstance(file.contents, bytes)}

@@ -24,6 +24,7 @@ SMALL_FILES = [
     "*.codes",
     "tokenizer.model.v*",
     "*.tokenizer",
+    "spk_dict.pt",
     "language_model/*",
     "speaker_embeddings/*",
 ]

@@ -53,11 +53,11 @@ class Folder:
         return top in self.subfolders and (self.place / name).is_file() if rest else name in self.names
 
     def read(self, name: str) -> bytes:
-        """JSON and a model card come as plain UTF-8, which is all that transformers and the Hub read."""
+        """JSON, templates and a model card come as plain UTF-8, which is all that transformers and the Hub read."""
         file = (self.place / name).open()
         file.refuse_lfs_pointer()
         data = file.read(0, file.size)
-        if name.endswith((".json", ".md")):
+        if name.endswith((".json", ".jinja", ".md")):
             with suppress(UnicodeError):  # That is reported when it is parsed.
                 return data.decode(json.detect_encoding(data)).encode()
         return data
@@ -70,7 +70,8 @@ class Folder:
         if self.place.remote:
             return None
         target = Path((self.place / name).identity())
-        is_the_same = target.name == os.path.basename(name) or _HASH.search(target.name) or target.suffix == ".jinja"
+        is_cached = _HASH.search(target.name) and target.suffix in ("", Path(name).suffix)
+        is_the_same = target.name == os.path.basename(name) or is_cached or target.suffix == ".jinja"
         return None if is_the_same or target.is_relative_to(self.place.identity()) else str(target)
 
     def read_json(self, name: str) -> dict[str, Any]:

@@ -114,12 +114,20 @@ def open_job(sources: Sources, options: Options, open_files: OpenFiles, notes: N
 def open_step(
     run: Run, step: Entry, options: Options, open_files: OpenFiles, notes: Notes, out: str | None = None
 ) -> Job:
-    job = _open_at(run.places(step, open_files), options, open_files, notes, out)
+    job = _open_at(run.places(step, open_files), options, open_files, notes, out, is_step=True)
     return replace(job, run_folders=tuple(run.folders_above(step, open_files)))
 
 
-def _open_at(places: list[Place], options: Options, open_files: OpenFiles, notes: Notes, out: str | None) -> Job:
-    candidate = locate(places, notes, options.key, open_files.place(out) if out else None)
+def _open_at(
+    places: list[Place],
+    options: Options,
+    open_files: OpenFiles,
+    notes: Notes,
+    out: str | None,
+    *,
+    is_step: bool = False,
+) -> Job:
+    candidate = locate(places, notes, options.key, open_files.place(out) if out else None, is_step=is_step)
     checkpoint = candidate.read(notes)
     versions = tuple(sorted(repr(file.version) for file in open_files.files))
     return Job(options, open_files, notes, candidate, checkpoint, versions)

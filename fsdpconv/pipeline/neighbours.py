@@ -8,7 +8,7 @@ from fsdpconv.readers.finding.search import search
 from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
 
-_SECOND_MODEL = re.compile(r"(^|[/_.-])(critic|ema|ref|reference|reward|teacher|value)(?![a-z])", re.IGNORECASE)
+_SECOND_MODEL = re.compile(r"(^|[/_.-])(?i:critic|ema|swa|ref|reference|reward|rm|teacher|value)(?![a-z])")
 # These say how many files they have.
 _SELF_DESCRIBING = ("dcp", "deepspeed")
 
@@ -34,19 +34,24 @@ def is_second_model(candidate: Candidate) -> bool:
     return _SECOND_MODEL.search(name_of(candidate)) is not None
 
 
-def lacks(own: Candidate, neighbour: dict[str, Candidate]) -> str | None:
-    """What a step whose weights are `own` lacks, going by another step's sets of weights."""
-    twin = neighbour.get(name_of(own))
-    # Without a twin, the trainer has changed its way of saving, unless these are not the model's own weights.
-    for name, other in neighbour.items() if twin or is_second_model(own) else ():
-        # Anyone may have put a gathered copy or an export beside the earlier weights. A trainer writes shards.
-        is_copy = is_named_as_consolidated(other) and not other.sharded and not is_second_model(own)
-        if other is not twin and not is_copy and not is_second_model(other):
-            return name or "weights at its top"
-    return "the files of some ranks" if twin and _has_fewer_ranks(own, twin) else None
+def needs_a_first_model(candidate: Candidate, *, is_alone: bool) -> bool:
+    """A run may train a reward model, or save nothing but its EMA. One step alone does not show the latter."""
+    name = name_of(candidate).lower()
+    return "critic" in name or (is_alone and not re.search(r"reward|rm\b", name))
 
 
-def _has_fewer_ranks(own: Candidate, twin: Candidate) -> bool:
+def may_be_the_model(other: Candidate, own: Candidate) -> bool:
+    """Whether weights that only another step has may be the model's, and `own` those of something beside it."""
+    # Anyone may have put a gathered copy or an export beside the earlier weights. A trainer writes shards.
+    is_copy = is_named_as_consolidated(other) and not other.sharded and (own.sharded or is_named_as_consolidated(own))
+    return not is_copy and not is_second_model(other) and 2 * _size(other) >= _size(own)
+
+
+def _size(candidate: Candidate) -> int:
+    return sum(file.open().size for file in candidate.files)
+
+
+def has_fewer_ranks(own: Candidate, twin: Candidate) -> bool:
     """Fewer files alone show nothing, since a job can be restarted on fewer ranks. It then saves as much as before."""
     if len(own.files) >= len(twin.files) or own.format.name in _SELF_DESCRIBING:
         return False
@@ -57,5 +62,4 @@ def _has_fewer_ranks(own: Candidate, twin: Candidate) -> bool:
     if now.shapes_inferred or now.format.endswith("-ranks"):
         return sum(t.numel for t in now.tensors.values()) < sum(t.numel for t in before.tensors.values())
     # Each file holds whole tensors, or an equal slice of flat ones.
-    size, full = (sum(file.open().size for file in each.files) for each in (own, twin))
-    return len(now.tensors) < len(before.tensors) or size < full * (1 - 0.5 / len(twin.files))
+    return len(now.tensors) < len(before.tensors) or _size(own) < _size(twin) * (1 - 0.5 / len(twin.files))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 from fsdpconv.codes import Code
@@ -28,6 +28,7 @@ from fsdpconv.text import number_ranges, some
 _WRITTEN_LATE = re.compile(r"trainer_state\.json|huggingface|config\.json|metadata\.json|latest|.*(optim_states\.pt)")
 # In these, beside the steps, they name the last one that they have finished.
 _TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
+_STEPS_IN_FLIGHT = 3
 
 
 class State(Enum):
@@ -125,25 +126,34 @@ class Run:
             if fault:
                 return Condition(State.UNFINISHED if is_newest and not is_sealed else State.DAMAGED, fault)
             sign = self._sign_of_saving(step, files) if is_newest else None
-            sign = sign or (self._half_there(step, candidate, files) if candidate else None)
+            sign = sign or (self._half_there(step, candidate, files, is_newest) if candidate else None)
         return Condition(State.UNFINISHED, sign) if sign else Condition(State.WHOLE)
 
-    def _half_there(self, step: Entry, candidate: Candidate, files: OpenFiles) -> str | None:
+    def _half_there(self, step: Entry, candidate: Candidate, files: OpenFiles, is_newest: bool) -> str | None:
         """A job that died and was restarted leaves such a step among whole ones, so it need not be the newest."""
-        index = self.steps.index(step)
-        beside = [self.steps[other] for other in (index - 1, index + 1) if 0 <= other < len(self.steps)]
+        name, index = neighbours.name_of(candidate), self.steps.index(step)
+        if neighbours.is_second_model(candidate) and (
+            self._has_a_first_model or neighbours.needs_a_first_model(candidate, is_alone=len(self.steps) == 1)
+        ):
+            return f"It has only {name}, which trainers save beside the model."
         own = neighbours.weight_sets(self.places(step, files))
-        for other in beside:
-            theirs = neighbours.weight_sets(self.places(other, files))
-            # What this step has too, and was not taken, is no sign.
-            theirs = {
-                name: each for name, each in theirs.items() if name not in own or name == neighbours.name_of(candidate)
-            }
-            if lacking := neighbours.lacks(candidate, theirs):
-                return f"It lacks {lacking}, which {other.name} has."
-        if not beside and neighbours.is_second_model(candidate):
-            return f"It has only {neighbours.name_of(candidate)}, which trainers save beside the model."
+        # Several steps in a row may be on their way, and must not speak for each other.
+        for other in reversed(self.steps[max(index - _STEPS_IN_FLIGHT, 0) : index + 2]):
+            theirs = neighbours.weight_sets(self.places(other, files)) if other != step else {}
+            if name in theirs and neighbours.has_fewer_ranks(candidate, theirs[name]):
+                return f"It lacks the files of some ranks, which {other.name} has."
+            # What an older step lacks, the user may have pruned.
+            absent = [each for key, each in theirs.items() if key not in own and name in theirs and is_newest]
+            if lacking := next((each for each in absent if neighbours.may_be_the_model(each, candidate)), None):
+                return f"It lacks {neighbours.name_of(lacking) or 'weights at its top'}, which {other.name} has."
         return None
+
+    @cached_property
+    def _has_a_first_model(self) -> bool:
+        """Whether any step has weights that are no critic's, EMA's or the like."""
+        with OpenFiles() as files:
+            sets = (neighbours.weight_sets(self.places(step, files)) for step in self.steps)
+            return any(not neighbours.is_second_model(each) for found in sets for each in found.values())
 
     def _sign_of_saving(self, step: Entry, files: OpenFiles) -> str | None:
         place = self.places(step, files)[0]
@@ -181,7 +191,7 @@ class Run:
 def _first_fault(places: list[Place], key: str | None) -> tuple[Candidate | None, str | None]:
     candidate = None
     try:
-        candidate = locate(places, Notes(quiet=True), key)
+        candidate = locate(places, Notes(quiet=True), key, is_step=True)
         if key is None and is_named_as_state(candidate):
             return candidate, f"{places[0]} has training state, but no weights."
         checkpoint = candidate.read()

@@ -172,7 +172,10 @@ class _Web(System):
         return info
 
     def _entries(self, path: str) -> list[dict[str, Any]]:
-        entries = super()._entries(f"{self._with_login(path)}/")
+        query = f"?{query}" if (query := split(self.location.secret).query) else ""
+        entries = super()._entries(f"{self._with_login(path)}/{query}")
+        # fsspec puts each link's name after the whole address. One that still has a query only sorts the page.
+        entries = [entry | {"name": entry["name"].replace(f"/{query}", "", bool(query))} for entry in entries]
         return [entry | {"name": printable(entry["name"])} for entry in entries if "?" not in entry["name"]]
 
     def _range(self, path: str, start: int, stop: int) -> bytes:

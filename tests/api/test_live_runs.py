@@ -49,15 +49,26 @@ def test_a_second_model_that_arrives_first_is_not_taken_for_the_model(own, other
     assert_passed_over()
 
 
-def test_a_critic_alone_is_not_taken_where_earlier_steps_have_both():
-    for folder in ("step-10/actor", "step-10/critic", "step-20/critic"):
-        save_dcp(weights(10), f"run/{folder}")
-    assert statuses() == ["failed", "unfinished"]
+def test_the_actor_is_taken_and_steps_with_only_a_critic_do_not_speak_for_each_other():
+    save_dcp(weights(10), "run/step-10/actor")
+    for step in (10, 20, 30):
+        save_dcp(weights(step + 1), f"run/step-{step}/critic")
+    assert statuses() == ["converted", "unfinished", "unfinished"]
+    assert_same(read_folder("out/step-10"), weights(10))
+    shutil.rmtree("run/step-10")
+    assert statuses() == ["unfinished", "unfinished"]
 
 
-def test_a_first_step_with_only_its_critic_is_left_for_later():
-    save_dcp(weights(11), "run/step-10/critic")
-    assert statuses() == ["unfinished"]
+def test_a_run_that_trains_a_reward_model_is_converted():
+    save_dcp(weights(10), "run/step-10/reward_model")
+    assert statuses() == ["converted"]
+
+
+def test_what_only_one_step_has_besides_makes_no_other_unfinished():
+    for step in (10, 20, 30):
+        save_dcp(weights(step), f"run/step-{step}/model")
+    torch.save({"logits": torch.rand(4)}, "run/step-20/eval_logits.pt")
+    assert statuses()[::2] == ["converted", "converted"]
 
 
 def test_a_step_without_its_last_rank_is_passed_over_and_one_of_fewer_ranks_is_taken():

@@ -142,6 +142,14 @@ def test_a_signal_ends_a_push_while_a_shard_is_on_its_way(number, is_converted, 
     assert not any(gave_up) and hub.branches["main"] == {} and not list(Path().glob("fsdpconv-push-*"))
 
 
+def test_json_as_windows_saves_it_arrives_as_loaders_read_it(hub):
+    clean = snapshot("out")
+    for path in Path("out").glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-16")
+    push(hub)
+    assert clean.items() <= hub.branches["main"].items()
+
+
 def test_no_token_and_no_network_are_explained(hub):
     assert "HF_TOKEN" in push(hub, status=1, HF_TOKEN="")
     with Hub() as gone:

@@ -10,7 +10,7 @@ import transformers
 
 import fsdpconv
 from tests.problems.cases import publish
-from tests.support.common import language_model, load_strictly, read_json, save_dcp, snapshot
+from tests.support.common import edit_json, language_model, load_strictly, read_json, save_dcp, snapshot
 
 PRIVATE = [
     *("token.json", "tokenizer_api_key.txt", "spam_filter.model", "build_vocab.py", "customer_vocab.csv", "vocab.log"),
@@ -65,6 +65,39 @@ def test_another_librarys_folder_has_only_its_own_settings():
     assert copied() == ["config.json", "model.safetensors", "policy_preprocessor.json"]
 
 
+OWN_TOKENIZER = """from transformers import PreTrainedTokenizer
+class Own(PreTrainedTokenizer):
+    vocab_files_names = {"vocab_file": "words/all.tsv"}
+    vocab_size = 2
+    def __init__(self, vocab_file, **options):
+        self.words = open(vocab_file).read().split()
+        super().__init__(**options)
+    def get_vocab(self):
+        return {word: number for number, word in enumerate(self.words)}
+if __name__ == "__main__":
+    open("token.json")
+"""
+
+
+def test_a_tokenizers_own_code_brings_the_files_that_it_declares_and_no_others(needed, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", "modules")
+    scatter("ckpt")
+    write("ckpt/own.py", OWN_TOKENIZER)
+    write("ckpt/words/all.tsv", "one two")
+    write("ckpt/tokenizer_config.json", json.dumps({"auto_map": {"AutoTokenizer": ["own.Own", None]}}))
+    fsdpconv.convert("ckpt", "out", model="base")
+    assert transformers.AutoTokenizer.from_pretrained("out", trust_remote_code=True).words == ["one", "two"]
+    assert not snapshot("out").keys() & PRIVATE
+
+
+def test_files_that_transformers_opens_by_name_are_kept(needed):
+    for name in (names := {"tiktoken.model", "tokenizer.4.0.0.json", "spk_dict.pt"}):
+        write(f"base/{name}", "{}")
+    edit_json("base/tokenizer_config.json", fast_tokenizer_files=["tokenizer.4.0.0.json"])
+    fsdpconv.convert("ckpt", "out", model="base")
+    assert names <= snapshot("out").keys()
+
+
 def test_a_base_in_the_hubs_cache_gives_copies_of_its_links(needed):
     os.renames("base", base := f"cache/snapshots/{'0' * 40}")
     for number, name in enumerate(needed):
@@ -96,6 +129,7 @@ def test_json_as_windows_saves_it_gives_the_result_of_clean_json(encoding, neede
     def convert_from(encoding):
         for name, fields in settings.items():
             Path("base", name).write_bytes(json.dumps(fields, ensure_ascii=False).encode(encoding))
+        Path("base/chat_template.jinja").write_text("größer", encoding)
         fsdpconv.convert("ckpt", encoding, model="base")
         return snapshot(encoding)
 

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 import fsdpconv
 from fsdpconv.locations import Location
 from tests.problems.cases import publish
-from tests.support.common import assert_same, language_model, read_folder, save_dcp, snapshot
+from tests.support.common import assert_same, edit_json, language_model, read_folder, save_dcp, snapshot
 
 SECRET = "madeUp7Secret"
 
@@ -38,6 +38,7 @@ def private(web):
         ("to-safetensors {site}/ckpt out --model {site}/base --tokenizer {site}/base", 0),
         ("to-safetensors zip://ckpt::{url}/packed.zip?{query} out --part 0/2 --max-shard-size 6kb", 0),
         ("to-safetensors {site}/run out --step all", 0),
+        ("to-safetensors {url}/run?{query} out --step all --model {url}/base?{query}", 0),
         ("to-torch {url}/base/model.safetensors?{query} out", 0),
         ("average {site}/run out --last 2", 0),
         ("inspect {site}/ckpt --model {site}/base", 0),
@@ -86,6 +87,13 @@ def test_an_adapter_names_its_base_without_the_password(private):
     assert peft.PeftConfig.from_pretrained("out").base_model_name_or_path == f"{private.url}/base"
 
 
+def test_a_password_in_an_adapters_own_config_is_not_passed_on(private):
+    peft.get_peft_model(language_model(), peft.LoraConfig(r=2, init_lora_weights=False)).save_pretrained("lora")
+    edit_json("lora/adapter_config.json", base_model_name_or_path=f"{private.site}/base")
+    fsdpconv.convert("lora", "out")
+    assert peft.PeftConfig.from_pretrained("out").base_model_name_or_path == f"{private.url}/base"
+
+
 def test_a_password_with_escapes_opens_the_source(private):
     private.login = f"reader:{(password := f'a/b@c?{SECRET}#')}"
     result = fsdpconv.convert(private.url.replace("//", f"//reader:{quote(password, safe='')}@") + "/ckpt", "out")
@@ -113,6 +121,8 @@ def test_urls_that_differ_only_in_their_queries_are_two_files(web):
         ("zip://ckpt::simplecache::https://me:pass@host/a.zip?sig=1", "zip://ckpt::simplecache::https://host/a.zip"),
         ("hf://org/model@v2/a", "hf://org/model@v2/a"),
         ("s3://bucket/why?/lr[1]#2", "s3://bucket/why?/lr[1]#2"),
+        ("s3://bucket/sweep?lr=1/step-1", "s3://bucket/sweep?lr=1/step-1"),
+        ("s3://bucket/a?X-Amz-Signature=1", "s3://bucket/a"),
         ("runs/a:b@c?d=e", "runs/a:b@c?d=e"),
     ],
 )

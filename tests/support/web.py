@@ -22,14 +22,14 @@ class _Handler(SimpleHTTPRequestHandler):
         server, (path, _, query) = self.server, self.path.partition("?")
         basic = f"Basic {base64.b64encode((server.login or '').encode()).decode()}"
         is_known = not server.login or self.headers["Authorization"] == basic or query == server.query
-        self.path = server.translate(self.path).partition("?")[0]
+        self.path = server.translate(self.path)
         return not is_known or any(path.rstrip("/").endswith(name) for name in server.closed)
 
     def do_GET(self):
         self.server.asked.append(self.path)
         if self.is_refused():
             return self.send_error(403)
-        path = Path(self.path.strip("/"))
+        path = Path(self.path.partition("?")[0].strip("/"))
         if "Range" not in self.headers or not path.is_file():
             return super().do_GET()
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))

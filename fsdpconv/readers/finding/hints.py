@@ -8,7 +8,7 @@ from fsdpconv.readers.subtrees import OPTIMIZER
 # optimizer_0, rng_state_*.pth, training_args.bin, meta.pt
 _TRAINING_STATE = re.compile(
     r"(^|[_.-])(optim|optimizers?|schedulers?|rng|random_states?|extra_state|training_args|scaler|sampler|"
-    r"data_?loader|custom_checkpoint|dl_state_dict|(pre|post)processor)([_.0-9*-]|$)|^(meta|common|data|data_\*|train_params)\.pt$",
+    r"data_?loader|custom_checkpoint|dl_state_dict|(pre|post)processor)([_.0-9*-]|$)|^(meta|common|data|data_\*|data_state|train_params|spk_dict)\.pt$",
     re.IGNORECASE,
 )
 # checkpoint-500, global_step_10, or a bare number

@@ -26,7 +26,14 @@ _MOST_OPENED = 7
 _SHORTEST_FILE = 32
 
 
-def locate(sources: Sequence[Place], notes: Notes, key: str | None = None, output: Place | None = None) -> Candidate:
+def locate(
+    sources: Sequence[Place],
+    notes: Notes,
+    key: str | None = None,
+    output: Place | None = None,
+    *,
+    is_step: bool = False,
+) -> Candidate:
     """The one checkpoint in `sources`. `key` may ask for an optimizer. An earlier result in `output` is no rival."""
     found = search(sources)
     if output is not None:
@@ -34,6 +41,10 @@ def locate(sources: Sequence[Place], notes: Notes, key: str | None = None, outpu
     rivals = _optimizers_asked_for(found, key) or _likely_weights(found)
     if len(rivals) > 1:
         rivals = _without_copies(_as_ranks_of_one_job(_pointed_at(rivals, notes)), notes)
+    # With --step, SRC is the run's folder, and so cannot name one of a step's models.
+    if is_step and sorted(rival.subpath[:1] for rival in rivals) == [("actor",), ("critic",)]:
+        notes.tell("Took the step's actor. For its critic, pass that folder as SRC.")
+        rivals = [rival for rival in rivals if rival.subpath[0] == "actor"]
     if len(rivals) > 1:
         places = sorted((str(candidate.place) for candidate in rivals), key=natural)
         listing = "".join(f"\n  {place}" for place in places)

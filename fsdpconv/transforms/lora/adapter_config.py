@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from fsdpconv.locations import Location
 from fsdpconv.transforms.lora.model import AdaptedModel
 from fsdpconv.transforms.lora.settings import Settings
 from fsdpconv.transforms.lora.split import PeftTensors
@@ -42,7 +43,14 @@ def adapter_config(
         fields |= {"target_modules": None} if given.get("target_parameters") else {}
     elif heads:  # verl says CAUSAL_LM of a critic too.
         given.pop("task_type", None)
-    return fields | {key: value for key, value in given.items() if value is not None or key not in fields}
+    fields |= {key: value for key, value in given.items() if value is not None or key not in fields}
+    return without_secret_base(fields)
+
+
+def without_secret_base(fields: dict[str, Any]) -> dict[str, Any]:
+    """The base model may have been named by a URL with a password."""
+    base = fields.get("base_model_name_or_path")
+    return fields | {"base_model_name_or_path": str(Location(base))} if isinstance(base, str) else fields
 
 
 def _saved_modules(peft: PeftTensors) -> Collection[str]:

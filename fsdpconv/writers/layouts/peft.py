@@ -1,7 +1,6 @@
 """The folder that PeftModel.from_pretrained opens."""
 
 from fsdpconv import jsonfile
-from fsdpconv.locations import Location
 from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.transforms.lora.adapter_config import adapter_config
@@ -17,7 +16,7 @@ def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[Plann
     assert weights.lora is not None
     peft, given, model, _ = weights.lora
     base = job.options.model or (weights.config.fields.get("_name_or_path") if weights.config else None)
-    settings = adapter_config(peft, given, model, str(Location(base)) if isinstance(base, str) and base else None)
+    settings = adapter_config(peft, given, model, base or None)
     tensors, files = split_modules(weights)
     if component := lora_prefix(weights, job):
         files.append(lora_file(weights, settings, component, job))
