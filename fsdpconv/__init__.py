@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fsdpconv.api.load import OpenCheckpoint, TensorHandle, load_state_dict, open_checkpoint
     from fsdpconv.api.push import Pushed, push
     from fsdpconv.api.to_torch import to_torch
-    from fsdpconv.pipeline.options import ReadOptions
+    from fsdpconv.options import ReadOptions
 else:
     # On first use, so that a command starts without loading the others.
     _HOMES = {
@@ -32,7 +32,7 @@ else:
         "api.inspection": ("Inspection",),
         "api.average": ("average",),
         "api.load": ("OpenCheckpoint", "TensorHandle", "load_state_dict", "open_checkpoint"),
-        "pipeline.options": ("ReadOptions",),
+        "options": ("ReadOptions",),
         "api.push": ("Pushed", "push"),
         "api.to_torch": ("to_torch",),
     }

@@ -6,20 +6,20 @@ from functools import partial
 
 from fsdpconv.api.arguments import local_output
 from fsdpconv.api.conversion import Conversion, StepOutcome
-from fsdpconv.api.writing import Writing, is_remote, refuse_training_state, write
+from fsdpconv.api.writing import WriteOptions, is_remote, refuse_training_state, write
 from fsdpconv.codes import Code
 from fsdpconv.errors import Error, OutputError, UsageError
+from fsdpconv.job import Job, open_step
 from fsdpconv.locations import Location
 from fsdpconv.notes import LOG, Notes
+from fsdpconv.options import Options
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.job import Job, open_step
-from fsdpconv.pipeline.options import Options
-from fsdpconv.pipeline.runs import Condition, Run, State
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.readers.finding.runs import Entry
+from fsdpconv.readers.finding.steps import Condition, Run, State
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.weights import Weights
 from fsdpconv.writers.earlier_result import first_difference
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.layouts.layout import ENTRY_POINTS
@@ -27,7 +27,7 @@ from fsdpconv.writers.sinks.local import disk, staging
 from fsdpconv.writers.sinks.local.destination import STAGING
 
 
-def convert_all_steps(sources: list[str], out: Location, options: Options, writing: Writing) -> Conversion:
+def convert_all_steps(sources: list[str], out: Location, options: Options, writing: WriteOptions) -> Conversion:
     started, run = time.monotonic(), Run.at(sources, options.key, out)
     run.require_steps()
     run.tell_of_others(notes := Notes(options.policy))
@@ -71,7 +71,7 @@ def _holds_a_file(place: Place) -> bool:
 
 
 class _Batch:
-    def __init__(self, run: Run, out: Location, options: Options, writing: Writing) -> None:
+    def __init__(self, run: Run, out: Location, options: Options, writing: WriteOptions) -> None:
         self._run, self._out, self._options, self._writing = run, out, options, writing
         self.results: list[Conversion] = []
 

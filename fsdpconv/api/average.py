@@ -8,24 +8,23 @@ from typing import Unpack
 from fsdpconv.api.arguments import shard_size
 from fsdpconv.api.conversion import Conversion
 from fsdpconv.api.launchers import own_part
-from fsdpconv.api.writing import Writing, refuse_training_state, write
+from fsdpconv.api.writing import WriteOptions, refuse_training_state, write
 from fsdpconv.codes import Code
 from fsdpconv.errors import OutputError, UsageError
+from fsdpconv.job import Job, open_job, open_step
 from fsdpconv.locations import Location, PathLike
+from fsdpconv.lora.methods import has_adapters
 from fsdpconv.notes import Notes
+from fsdpconv.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.parallel import Progress
-from fsdpconv.pipeline import steps
+from fsdpconv.pipeline import averaging, steps
 from fsdpconv.pipeline.embedder import bring_modules_back
-from fsdpconv.pipeline.job import Job, open_job, open_step
-from fsdpconv.pipeline.options import Options, ReadOptions, Sources, parse_options, source_list
-from fsdpconv.pipeline.runs import Run
-from fsdpconv.pipeline.stored import find_config
-from fsdpconv.pipeline.weights import Weights
+from fsdpconv.pipeline.stored import with_config
 from fsdpconv.readers.finding.step_names import step_number
+from fsdpconv.readers.finding.steps import Run
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import some
-from fsdpconv.transforms import averaging
-from fsdpconv.transforms.lora.methods import has_adapters
+from fsdpconv.weights import Weights
 
 _UNIMPORTANT_FIELDS = {"transformers_version", "dtype", "torch_dtype", "use_cache", "_name_or_path", "architectures"}
 
@@ -51,7 +50,9 @@ def average(
 ) -> Conversion:
     """Write the mean of whole checkpoints, oldest first, or of a run's `last` steps, as `fsdpconv average` does."""
     options, own, paths = parse_options(reading), own_part(part, distributed), source_list(src)
-    writing = Writing(shard_size(max_shard_size), dry_run, overwrite, fsync, progress, verify, threads, resume, own)
+    writing = WriteOptions(
+        shard_size(max_shard_size), dry_run, overwrite, fsync, progress, verify, threads, resume, own
+    )
     writing.require_consistent(options)
     if options.lora in ("adapter", "keep"):
         raise UsageError("average merges LoRA first: the means of its two factors do not make the mean update.")
@@ -92,7 +93,7 @@ def _open_jobs(
 
 def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, Weights]:
     """The last checkpoint that has a config provides it, and the files beside it, for those that have none."""
-    stored = [steps.run(job, through=find_config) for job in jobs]
+    stored = [steps.run(job, through=with_config) for job in jobs]
     lead = max(range(len(jobs)), key=lambda number: (stored[number].config is not None, number))
     config, labels = stored[lead].config, [str(job.candidate) for job in jobs]
     _warn_of_other_configs(stored, labels, lead, notes)
@@ -103,7 +104,7 @@ def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, W
     notes.tell(f"Averaged {some(parts, 20)}.")
     everything = tuple(tensors for each in ready for tensors in each.stored)
     mean = replace(ready[lead], tensors=averaging.averaged(sets, shares, notes), stored=everything)
-    return jobs[lead], steps.advance(mean.decided_by(shares, *(each.identity for each in ready)), jobs[lead])
+    return jobs[lead], steps.advance(mean.with_fingerprint(shares, *(each.identity for each in ready)), jobs[lead])
 
 
 def _ready(weights: Weights, job: Job) -> Weights:

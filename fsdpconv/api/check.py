@@ -8,29 +8,29 @@ from typing import Unpack
 
 from fsdpconv.api.arguments import check_threads
 from fsdpconv.checks.finding import Finding, findings_of
-from fsdpconv.checks.integrity import check_crcs
-from fsdpconv.checks.lora import one_ranks_adapters
+from fsdpconv.checks.running.report import RunReport
 from fsdpconv.codes import Code, Level
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError, UsageError
-from fsdpconv.fit.verdict import Verdict
+from fsdpconv.job import Job, open_job
 from fsdpconv.locations import PathLike
+from fsdpconv.lora.damage import one_ranks_adapters
+from fsdpconv.lora.methods import has_adapters
 from fsdpconv.notes import Notes
+from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps, values
+from fsdpconv.pipeline.damage.integrity import check_crcs
 from fsdpconv.pipeline.edits import edit_published
-from fsdpconv.pipeline.job import Job, open_job
-from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
 from fsdpconv.pipeline.soundness import probe_for_summon
-from fsdpconv.pipeline.stored import find_config
-from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.pipeline.stored import with_config
+from fsdpconv.pipeline.verdict import Summary
 from fsdpconv.problems import Problem
 from fsdpconv.readers.wrappers import strip_wrappers
-from fsdpconv.running.report import RunReport
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import Tensors, spot_check
 from fsdpconv.text import size
-from fsdpconv.transforms.lora.methods import has_adapters
+from fsdpconv.weights import Kind, Weights
 
 _MOST_TEXT = 1 << 20
 
@@ -116,7 +116,7 @@ class _Examination:
         self.tensors: Tensors = {}
         """The stored tensors that were read."""
         self.not_checked: list[str] = []
-        self.verdict = Verdict()
+        self.verdict = Summary()
 
     def run(self) -> None:
         job = self._job
@@ -124,7 +124,7 @@ class _Examination:
             self._record(fault, "incomplete")
         if job.checkpoint.problems:
             return
-        uncut = steps.run(job, through=find_config)
+        uncut = steps.run(job, through=with_config)
         try:
             stored = steps.advance(uncut, job, through=values.watch_stored)
         except (AmbiguousError, DamagedError, UnsupportedError) as error:
@@ -172,31 +172,31 @@ class _Examination:
 
     def _read(self, result: Weights, stored: Weights) -> None:
         """What a conversion would, and then the rest of what the CRCs cover: tied copies, and replicas."""
-        job, ledger = self._job, self._job.open_files.ledger
+        job, crcs = self._job, self._job.open_files.crcs
         wanted = {origin for name in result.tensors for origin in result.origins_of(name)}
         is_whole = result.kind is Kind.MODEL and result.verdict.detail and not job.options.selects
         self.tensors = {name: tensor for name, tensor in stored.tensors.items() if is_whole or name in wanted}
-        if result.embedding and result.embedding.embedder.home.beside_checkpoint:  # Modules with files of their own.
+        if result.embedding and result.embedding.encoder.home.beside_checkpoint:  # Modules with files of their own.
             self.tensors |= {n: t for n, t in result.embedding.tensors.items() if n not in result.embedding.origins}
         if not job.options.no_crc:
-            ledger.begin(raises=False)
+            crcs.begin(raises=False)
         values.read_through(result.tensors, self._pool)
         if not job.options.no_crc:
-            ledger.finish()
-            job.notes.add(_under_own_name(each, self.tensors) for each in check_crcs(self.tensors, ledger, self._pool))
-        if ledger.bytes_without_crc:
-            self.not_checked.append(f"the CRCs of {size(ledger.bytes_without_crc)}, since none were saved")
+            crcs.finish()
+            job.notes.add(_under_own_name(each, self.tensors) for each in check_crcs(self.tensors, crcs, self._pool))
+        if crcs.bytes_without_crc:
+            self.not_checked.append(f"the CRCs of {size(crcs.bytes_without_crc)}, since none were saved")
         values.report_values(result, job.notes, by_name_too=True)
 
     def try_out(self, text: str | None, prompt: str | None) -> RunReport | None:
         """Runs what a conversion would write, with any LoRA merged."""
         job = replace(self._job, notes=Notes(quiet=True), probes_everywhere=False)
         try:
-            stored = steps.run(job, through=find_config)
+            stored = steps.run(job, through=with_config)
             if has_adapters(stored.tensors):
                 job = replace(job, options=replace(job.options, lora="merge"))
             weights = steps.advance(stored, job, skip=(*steps.FOR_A_STATE_DICT, values.watch_result))
-            from fsdpconv.running.trial import run_trial
+            from fsdpconv.checks.running.trial import run_trial
 
             return run_trial(weights, replace(job, notes=self._job.notes), text, prompt)
         except UsageError:

@@ -3,11 +3,11 @@
 import time
 from dataclasses import dataclass, field
 
+from fsdpconv.job import Job
 from fsdpconv.locations import Location, PathLike
-from fsdpconv.model.side_files import CONFIG
-from fsdpconv.pipeline.job import Job
+from fsdpconv.model.folders import CONFIG
 from fsdpconv.pipeline.values import report_values
-from fsdpconv.pipeline.weights import Weights
+from fsdpconv.weights import Weights
 from fsdpconv.writers.plan import Plan
 from fsdpconv.writers.sinks.sink import Outcome
 
@@ -68,7 +68,7 @@ def summarise(
 ) -> Conversion:
     """`outcome` is None for a dry run."""
     tensors = weights.tensors.values()
-    job.open_files.ledger.tell(job.notes)
+    job.open_files.crcs.tell(job.notes)
     return Conversion(
         source=str(job.candidate),
         format=job.checkpoint.format,
@@ -90,9 +90,9 @@ def summarise(
     )
 
 
-def vouch(job: Job, weights: Weights) -> None:
+def verify_source(job: Job, weights: Weights) -> None:
     """What can be known only once the tensors have been read."""
-    job.open_files.ledger.finish()
+    job.open_files.crcs.finish()
     job.open_files.require_unchanged()
     report_values(weights, job.notes)
     job.notes.enforce()

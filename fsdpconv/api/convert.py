@@ -7,15 +7,15 @@ from fsdpconv.api.all_steps import convert_all_steps
 from fsdpconv.api.arguments import shard_size
 from fsdpconv.api.conversion import Conversion
 from fsdpconv.api.launchers import own_part
-from fsdpconv.api.writing import Writing, write
+from fsdpconv.api.writing import WriteOptions, write
+from fsdpconv.job import Job, open_job
 from fsdpconv.locations import Location, PathLike
 from fsdpconv.notes import Notes
+from fsdpconv.options import ReadOptions, Sources, parse_options, source_list
 from fsdpconv.parallel import Progress
 from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.job import Job, open_job
-from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options, source_list
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.weights import Weights
 
 
 def convert(
@@ -40,7 +40,9 @@ def convert(
     With `step="all"`, a step that fails does not raise: it is listed in the result's `steps`.
     """
     options, own = parse_options(reading), own_part(part, distributed)
-    writing = Writing(shard_size(max_shard_size), dry_run, overwrite, fsync, progress, verify, threads, resume, own)
+    writing = WriteOptions(
+        shard_size(max_shard_size), dry_run, overwrite, fsync, progress, verify, threads, resume, own
+    )
     writing.require_consistent(options)
     if options.step == "all":
         return convert_all_steps(source_list(src), Location(out), options, writing)

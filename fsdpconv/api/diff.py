@@ -6,27 +6,27 @@ from typing import Unpack
 from fsdpconv.api.arguments import check_threads
 from fsdpconv.checks.comparison import TensorDiff, compare
 from fsdpconv.errors import UsageError
+from fsdpconv.job import Job, open_job
 from fsdpconv.locations import PathLike
+from fsdpconv.lora.methods import has_adapters
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
+from fsdpconv.options import ReadOptions, parse_options, source_list
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.adapter import hold_adapter_against_model
 from fsdpconv.pipeline.fitting import hold_against_model
 from fsdpconv.pipeline.flat import cut_flat_parameters
-from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.lora import hold_against_its_config
-from fsdpconv.pipeline.options import ReadOptions, parse_options, source_list
-from fsdpconv.pipeline.runs import Run
 from fsdpconv.pipeline.soundness import probe_stored
 from fsdpconv.pipeline.ties import Groups, tied_groups
 from fsdpconv.pipeline.values import watch_result
-from fsdpconv.pipeline.weights import Weights
+from fsdpconv.readers.finding.steps import Run
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
-from fsdpconv.transforms.lora.methods import has_adapters
+from fsdpconv.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -11,28 +11,27 @@ from typing import Unpack
 
 from fsdpconv.api.arguments import local_output
 from fsdpconv.api.inspection import Inspection, StepInfo, SubtreeInfo, TensorInfo, UnitInfo
-from fsdpconv.checks.integrity import UnrelatedCopiesError
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError, UsageError
 from fsdpconv.flat.units import is_flat
+from fsdpconv.job import Job, open_job
 from fsdpconv.locations import Location, PathLike
 from fsdpconv.model.base_hints import named_base
 from fsdpconv.names.naming import PUBLISHED
 from fsdpconv.notes import Notes
+from fsdpconv.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.damage.integrity import UnrelatedCopiesError
 from fsdpconv.pipeline.flat import find_flat_parameters, in_flat_order, model_layout
-from fsdpconv.pipeline.job import Job, open_job
 from fsdpconv.pipeline.lora import apply_lora, confirm_lora
 from fsdpconv.pipeline.naming import recognise_names
-from fsdpconv.pipeline.options import Options, ReadOptions, Sources, parse_options, source_list
-from fsdpconv.pipeline.runs import Run, State
 from fsdpconv.pipeline.soundness import report_other_damage
-from fsdpconv.pipeline.stored import find_config, select_subtree
+from fsdpconv.pipeline.stored import select_subtree, with_config
 from fsdpconv.pipeline.ties import drop_tied_copies, tied_groups
 from fsdpconv.pipeline.values import watch_result, watch_stored
-from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.problems import Problem
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
+from fsdpconv.readers.finding.steps import Run, State
 from fsdpconv.readers.subtrees import weight_groups
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.assembled import Assembled
@@ -40,6 +39,7 @@ from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.copies import Copies, copies_of
 from fsdpconv.tensors.lazy import WHOLE, Deferred, Tensors, Unreadable, reachable, spot_check
 from fsdpconv.tensors.stored import storage_key
+from fsdpconv.weights import Kind, Weights
 from fsdpconv.writers.sinks.local import disk
 
 _MOST_PROBLEMS = 20
@@ -122,7 +122,7 @@ def _inspect(src: Sources, options: Options, save_layout: PathLike | None, *, qu
             report_other_damage(damage[0], notes)
         report.not_checked = _not_checked(job, report)
         if save_layout is not None:
-            _save_layout(reached or steps.run(job, through=find_config), job, save_layout)
+            _save_layout(reached or steps.run(job, through=with_config), job, save_layout)
         notes.add(map(Problem.of, errors.faults))
         decision = notes.decision
         refusals = [problem.refusal for problem in decision.refused]
@@ -207,7 +207,7 @@ def _walk_steps(job: Job, report: Inspection, errors: _Errors, *, wants_layout: 
         report.parameters = sum(unit.flat.numel for unit in units)
     if errors.faults:
         return
-    yield (weights := steps.advance(weights, job, through=find_config))
+    yield (weights := steps.advance(weights, job, through=with_config))
     if units and not (options.model or options.layout or wants_layout):
         spot_check(unit.flat for unit in units)
         report.not_checked.append("whether a layout fits the flat parameters (pass --model or --layout)")

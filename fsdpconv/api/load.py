@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
-from fsdpconv.api.conversion import vouch
+from fsdpconv.api.conversion import verify_source
 from fsdpconv.errors import UnsupportedError
+from fsdpconv.job import Job, open_job
 from fsdpconv.notes import Notes
+from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.job import Job, open_job
-from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
 from fsdpconv.pipeline.soundness import compare_copies
 from fsdpconv.pipeline.values import report_values
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import LazyTensor
 from fsdpconv.tensors.stored import files_behind
+from fsdpconv.weights import Weights
 
 if TYPE_CHECKING:
     import torch
@@ -64,7 +64,7 @@ class TensorHandle:
         stored = tuple({name: each[name] for name in origins if name in each} for each in self._weights.stored)
         alone = compare_copies(replace(self._weights, tensors={self._name: self._tensor}, stored=stored), job)
         tensor = _to_torch(self._name, self._tensor)
-        job.open_files.ledger.finish()
+        job.open_files.crcs.finish()
         for file in files_behind(self._tensor):
             if not file.remote:  # There it would cost a request for each tensor.
                 file.require_unchanged()
@@ -130,5 +130,5 @@ def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, t
         loaded = map_fetching(
             pool, lambda name: _to_torch(name, tensors[name]), list(tensors), lambda name: whole(tensors[name])
         )
-        vouch(job, weights)
+        verify_source(job, weights)
     return dict(zip(tensors, loaded, strict=True))

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Unpack
 
 from fsdpconv.api.arguments import check_threads, shard_size
-from fsdpconv.api.conversion import vouch
+from fsdpconv.api.conversion import verify_source
 from fsdpconv.codes import Code
-from fsdpconv.fit.verdict import Verdict
-from fsdpconv.hub.contents import CARD, is_converted, model_files
-from fsdpconv.hub.sink import HubSink
-from fsdpconv.hub.upload import ADVISED_FILES, Commit, Target, require_within_limits
-from fsdpconv.model.side_files import CONFIG
+from fsdpconv.job import open_job
+from fsdpconv.model.folders import CONFIG
 from fsdpconv.notes import Notes
+from fsdpconv.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.job import open_job
-from fsdpconv.pipeline.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.pipeline.ties import drop_tied_copies
 from fsdpconv.pipeline.values import read_through, report_values
+from fsdpconv.pipeline.verdict import Summary
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.writers.layouts.folder import plan_folder
+from fsdpconv.writers.sinks.hub.contents import CARD, is_converted, model_files
+from fsdpconv.writers.sinks.hub.sink import HubSink
+from fsdpconv.writers.sinks.hub.upload import ADVISED_FILES, Commit, Target, require_within_limits
 from fsdpconv.writers.sinks.sink import deliver
 
 _USUAL_SHARD = 5 * 10**9
@@ -84,11 +84,11 @@ def push(
         plan = plan_folder(weights, job, largest_shard or usual, None, ())
         sink = HubSink(target, plan, ThreadPool(threads, progress, remote=open_files.has_remote), notes)
         notes.enforce()
-        sink.rehearse()
+        sink.dry_run()
         if not dry_run:
             job.begin_checking()
-            deliver(plan, sink, notes, partial(vouch, job, weights))
-            open_files.ledger.tell(notes)
+            deliver(plan, sink, notes, partial(verify_source, job, weights))
+            open_files.crcs.tell(notes)
     names, size = sorted(plan.names), sum(file.size for file in plan.files)
     changes = list(map(str, weights.config.changes)) if weights.config and CONFIG in names else []
     verdict, loads = str(weights.verdict), notes.decision.loads(weights.verdict.loads)
@@ -99,7 +99,7 @@ def push(
 
 def _verdict_as_it_is(
     folder: str, options: Options, open_files: OpenFiles, notes: Notes, pool: ThreadPool | None
-) -> Verdict:
+) -> Summary:
     """A folder of safetensors may come from anywhere, so it is judged as a checkpoint is. With a `pool`, values too."""
     job = open_job(folder, options, open_files, Notes(quiet=True))
     weights = steps.run(job, skip=[drop_tied_copies])
@@ -121,7 +121,7 @@ def _verdict_as_it_is(
 
 
 def _push_files(
-    files: dict[str, bytes | Path], sizes: dict[str, int], target: Target, dry_run: bool, verdict: Verdict, notes: Notes
+    files: dict[str, bytes | Path], sizes: dict[str, int], target: Target, dry_run: bool, verdict: Summary, notes: Notes
 ) -> Pushed:
     url, removed = None, list[str]()
     notes.enforce()

@@ -3,15 +3,15 @@
 from typing import Unpack
 
 from fsdpconv.api.conversion import Conversion
-from fsdpconv.api.writing import Writing, write
+from fsdpconv.api.writing import WriteOptions, write
+from fsdpconv.job import Job, open_job
 from fsdpconv.locations import PathLike
 from fsdpconv.notes import Notes
+from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import Progress
 from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.job import Job, open_job
-from fsdpconv.pipeline.options import ReadOptions, Sources, parse_options
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.weights import Weights
 
 
 def to_torch(
@@ -31,4 +31,4 @@ def to_torch(
         job = open_job(src, options, open_files, notes)
         return job, steps.run(job, skip=steps.FOR_A_STATE_DICT)
 
-    return write(source, out, Writing(None, dry_run, overwrite, fsync, progress), options.policy)
+    return write(source, out, WriteOptions(None, dry_run, overwrite, fsync, progress), options.policy)

@@ -7,25 +7,25 @@ from dataclasses import dataclass
 from functools import partial
 
 from fsdpconv.api.arguments import check_threads, local_output
-from fsdpconv.api.conversion import Conversion, summarise, vouch
+from fsdpconv.api.conversion import Conversion, summarise, verify_source
 from fsdpconv.errors import OutputError, UsageError
+from fsdpconv.job import Job
 from fsdpconv.locations import Location, PathLike, local_path
 from fsdpconv.notes import Notes
+from fsdpconv.options import Options
 from fsdpconv.parallel import Progress, ThreadPool
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.options import Options
 from fsdpconv.pipeline.values import has_seen_damage
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.problems import Policy
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import plural
+from fsdpconv.weights import Weights
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.layouts.torch_file import plan_torch_file
 from fsdpconv.writers.plan import Part
 from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.destination import Destination, FileDestination
 from fsdpconv.writers.sinks.local.sink import LocalSink
-from fsdpconv.writers.sinks.sink import Sink, Terms, deliver
+from fsdpconv.writers.sinks.sink import Sink, SinkOptions, deliver
 
 _TRAINING_STATE = re.compile(r"trainer_state\.json|(optimizer|scheduler)\.(pt|bin)|(rng_state|random_states).*")
 
@@ -34,7 +34,7 @@ Source = Callable[[OpenFiles, Notes], tuple[Job, Weights]]
 
 
 @dataclass(frozen=True)
-class Writing:
+class WriteOptions:
     """The options, checked."""
 
     shard_size: int | None
@@ -56,7 +56,7 @@ class Writing:
             raise UsageError("--verify checks every CRC, so it cannot go with --no-crc.")
 
 
-def write(source: Source, out: PathLike, writing: Writing, policy: Policy) -> Conversion:
+def write(source: Source, out: PathLike, writing: WriteOptions, policy: Policy) -> Conversion:
     started, notes, part = time.monotonic(), Notes(policy), writing.part
     with OpenFiles() as open_files:
         existing, make_sink = _prepare(out, writing, open_files)
@@ -73,15 +73,15 @@ def write(source: Source, out: PathLike, writing: Writing, policy: Policy) -> Co
             )
         fingerprint = plan.fingerprint((job.options.identity(), weights.identity))
         is_damaged = partial(has_seen_damage, weights)
-        terms = Terms(fingerprint, part, writing.resume, writing.fsync, writing.verify, is_damaged, writing.run)
+        options = SinkOptions(fingerprint, part, writing.resume, writing.fsync, writing.verify, is_damaged, writing.run)
         pool = ThreadPool(writing.threads, writing.progress, remote=open_files.has_remote)
-        sink = make_sink(plan, terms, pool, notes)
+        sink = make_sink(plan, options, pool, notes)
         notes.enforce()
         if writing.dry_run:
-            sink.rehearse()
+            sink.dry_run()
             return summarise(job, weights, plan, out, None, started)
         job.begin_checking()
-        outcome = deliver(plan, sink, notes, partial(vouch, job, weights))
+        outcome = deliver(plan, sink, notes, partial(verify_source, job, weights))
     return summarise(job, weights, plan, out, outcome, started)
 
 
@@ -101,7 +101,7 @@ def is_remote(out: PathLike) -> bool:
     return local_path(out) is None
 
 
-def _prepare(out: PathLike, writing: Writing, open_files: OpenFiles) -> tuple[list[str], Callable[..., Sink]]:
+def _prepare(out: PathLike, writing: WriteOptions, open_files: OpenFiles) -> tuple[list[str], Callable[..., Sink]]:
     """Refuses an OUT that will not do, before anything is read. Gives what it holds, and the maker of its sink."""
     is_file, continues = writing.shard_size is None, writing.resume or writing.part.of > 1
     if is_remote(out):

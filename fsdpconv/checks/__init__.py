@@ -1,1 +1,1 @@
-"""Findings about values, and comparison."""
+"""What `check` and `diff` report."""

@@ -1,10 +1,10 @@
 from typing import Any
 
 from fsdpconv.api.check import CheckReport, check
+from fsdpconv.checks.running.report import RunReport
 from fsdpconv.cli.options import JSON, READING, SOURCE, THREADS, Command, Parameter
 from fsdpconv.cli.output import say, say_json, say_notes
 from fsdpconv.cli.progress import progress_bar
-from fsdpconv.running.report import RunReport
 from fsdpconv.text import plural, size, some
 
 _MOST_OF_A_KIND = 3

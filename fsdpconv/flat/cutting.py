@@ -89,7 +89,7 @@ def cut(units: list[Unit], entries: list[Entry], stored: Tensors, origin: str) -
         elsewhere = {ties[name] for name in result if name in ties and name not in doubtful}
         named = _cut_unit(unit, members[unit.path], elsewhere, doubtful)
         if named is None:
-            raise _misfit(unit, units, members, origin)
+            raise _mismatch(unit, units, members, origin)
         result |= named
     found = {ties[name]: tensor for name, tensor in reversed(result.items()) if name in ties}
     for entry in entries:
@@ -161,7 +161,7 @@ def _repeats(unit: Unit) -> bool:
     )
 
 
-def _misfit(unit: Unit, units: list[Unit], members: dict[str, list[Entry]], origin: str) -> DamagedError:
+def _mismatch(unit: Unit, units: list[Unit], members: dict[str, list[Entry]], origin: str) -> DamagedError:
     totals = {u.path: sum(entry.numel for entry in _distinct(members[u.path], set())) for u in units}
     expected, found = totals[unit.path], unit.flat.numel
     counts = f"{unit.title} holds {found:,} elements, and the layout from {origin} gives it {expected:,}"

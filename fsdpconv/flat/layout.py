@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fsdpconv import jsonfile
 from fsdpconv.containers.torch_tensors import naturals
 from fsdpconv.errors import DamagedError, UnsupportedError
-from fsdpconv.fit.architecture import Architecture
+from fsdpconv.matching.architecture import Architecture
 from fsdpconv.readers.wrappers import strip_wrappers
 from fsdpconv.tensors.lazy import Shape
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.fit.architecture import Architecture
 from fsdpconv.flat.cutting import has_fragments
 from fsdpconv.flat.layout import Entry, FlatLayout
 from fsdpconv.flat.releases import by_release
+from fsdpconv.matching.architecture import Architecture
 from fsdpconv.model.config import Config
 from fsdpconv.names.rules import Table
 from fsdpconv.notes import Notes
 from fsdpconv.readers.subtrees import Selection
 from fsdpconv.readers.wrappers import ddp_prefix, strip_wrappers
 from fsdpconv.tensors.dtypes import F32
-from fsdpconv.tensors.lazy import Outline, Tensors
+from fsdpconv.tensors.lazy import MetaTensor, Tensors
 
 
 @dataclass
@@ -68,8 +68,8 @@ def gather_evidence(selection: Selection, entries: list[Entry], beside: Tensors,
 def _as_published(layout: FlatLayout, architecture: Architecture) -> list[Entry]:
     """A layout that transformers 5 built, under the published names, which transformers 4 also trained under."""
     table = Table(architecture.rules)
-    outlines: Tensors = {entry.name: Outline(F32, entry.shape) for entry in layout.entries}
-    translation, entries = table.translate(outlines), {entry.name: entry for entry in layout.entries}
+    meta_tensors: Tensors = {entry.name: MetaTensor(F32, entry.shape) for entry in layout.entries}
+    translation, entries = table.translate(meta_tensors), {entry.name: entry for entry in layout.entries}
     first_names = {translation.sources_of(name)[0]: name for name in reversed(translation.tensors)}
     published = []
     for name, tensor in translation.tensors.items():

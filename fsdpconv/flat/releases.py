@@ -54,7 +54,7 @@ def _decide(stored: Sequence[str], config: Config, library: str) -> _Decision:
     if model_type == "gemma2":
         return _gemma2(config)
     if model_type == "phi" and not (config.stamp and config.stamp >= (4, 37, 0, 0)):
-        raise _unsettled(config, "Phi's q, k and v are one matrix before transformers 4.37")
+        raise _unchecked(config, "Phi's q, k and v are one matrix before transformers 4.37")
     if model_type in _ROBERTAS and any(name.endswith(".position_ids") for name in stored):
         return _Decision(_ROBERTA_OLD, "the saved position_ids buffer, which only transformers 4 has", certain=True)
     if model_type == "gpt_neox" or not families.is_reordered(model_type):
@@ -74,7 +74,7 @@ def _llama(stored: Sequence[str], config: Config) -> _Decision:
         return _Decision(_LLAMA_OLD, reason, certain=False)
     if config.stamp == (4, 31, 0, 0):
         return _Decision(_LLAMA_NEW, reason, certain=False)
-    raise _unsettled(config, "Llama's MLP is gate, down, up before transformers 4.31 and gate, up, down since")
+    raise _unchecked(config, "Llama's MLP is gate, down, up before transformers 4.31 and gate, up, down since")
 
 
 def _gemma2(config: Config) -> _Decision:
@@ -84,7 +84,7 @@ def _gemma2(config: Config) -> _Decision:
     # A base model's config may be older than the training run, but hardly newer.
     if stamp and (stamp >= (4, 47, 0, 0) or (config.beside_checkpoint and stamp < (4, 45, 0, -1))):
         return _Decision(_GEMMA2_USUAL, _the_stamp(config), certain=False)
-    raise _unsettled(config, "Gemma 2's post_attention_layernorm comes last of its norms in transformers 4.45 and 4.46")
+    raise _unchecked(config, "Gemma 2's post_attention_layernorm comes last of its norms in transformers 4.45 and 4.46")
 
 
 def _by_major_release(config: Config, library: str) -> _Decision:
@@ -95,7 +95,7 @@ def _by_major_release(config: Config, library: str) -> _Decision:
             return _Decision((), _the_stamp(config), certain=False)
         if config.model_type in _ROBERTAS and not trained_with_5:
             return _Decision(_ROBERTA_OLD, _the_stamp(config), certain=False)
-    raise _unsettled(config, f"transformers 4 and 5 lay out {config.model_type} differently")
+    raise _unchecked(config, f"transformers 4 and 5 lay out {config.model_type} differently")
 
 
 def _with_siblings_as(entries: list[Entry], order: Sequence[str]) -> list[Entry]:
@@ -112,7 +112,7 @@ def _with_siblings_as(entries: list[Entry], order: Sequence[str]) -> list[Entry]
     return result
 
 
-def _unsettled(config: Config, reordering: str) -> AmbiguousError:
+def _unchecked(config: Config, reordering: str) -> AmbiguousError:
     return AmbiguousError(
         f"The order of the parameters is not settled: {reordering}, and neither the checkpoint nor the stamp in "
         f"config.json ({config.fields.get('transformers_version', 'none')}) shows which was trained. {_REMEDY}",

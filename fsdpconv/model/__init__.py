@@ -1,1 +1,1 @@
-"""config.json, side files and facts about architectures. The one place that touches transformers."""
+"""The config, the base model, and the folders around a checkpoint."""

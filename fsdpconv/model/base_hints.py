@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from fsdpconv.errors import Error
-from fsdpconv.model.side_files import Folder
+from fsdpconv.model.folders import Folder
 
 # In a model card's front matter: `base_model: Qwen/Qwen3-8B`, or the same as a list of one.
 _CARD_FIELD = re.compile(r"\A---\r?\n(?:(?!---).*\n)*?base_model:\s*(?:-\s*)?['\"]?([^\s'\"]+)")

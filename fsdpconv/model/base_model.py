@@ -9,13 +9,13 @@ from functools import cached_property
 
 from fsdpconv.errors import SourceError
 from fsdpconv.locations import Location, PathLike
-from fsdpconv.model.hub_model import HUB_ID, HubModel
 from fsdpconv.notes import Notes
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.series.grouping import resolve_series
 from fsdpconv.readers.subtrees import select_weights
 from fsdpconv.storage.base import Place
+from fsdpconv.storage.hub import HUB_ID, HubModel
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import Tensors
 

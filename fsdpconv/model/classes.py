@@ -24,12 +24,12 @@ def classes_of(model_type: str) -> list[str]:
     return own or [name for name in dict.fromkeys(_auto_classes(model_type)) if types.get(name)]
 
 
-def class_spelled_like(name: str) -> str | None:
+def find_class_name(name: str) -> str | None:
     """A model that was first published with code of its own may be spelled otherwise, as PhiMoE is Phimoe."""
-    return next((each for each in names_spelled_like(name) if _type_of(each) is not None), None)
+    return next((each for each in similar_class_names(name) if _type_of(each) is not None), None)
 
 
-def names_spelled_like(name: str) -> list[str]:
+def similar_class_names(name: str) -> list[str]:
     """Those that transformers exports."""
     import transformers
 

@@ -13,7 +13,7 @@ from fsdpconv import limits
 from fsdpconv.errors import Error, UnsupportedError
 from fsdpconv.model.classes import config_class_for
 from fsdpconv.model.config import Config
-from fsdpconv.model.side_files import Folder
+from fsdpconv.model.folders import Folder
 
 _COUNT_OF_MODULES = re.compile(r"\w*(layers?|experts|blocks)|depth")
 

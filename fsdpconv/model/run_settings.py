@@ -7,7 +7,7 @@ from fsdpconv import limits
 from fsdpconv.containers.torch_file import open_torch_file
 from fsdpconv.containers.unpickler import Record
 from fsdpconv.errors import DamagedError
-from fsdpconv.model.side_files import CONFIG, Folder
+from fsdpconv.model.folders import CONFIG, Folder
 from fsdpconv.readers.checkpoint import Checkpoint, dotted, nested
 
 _MOST_YAML_BYTES = 4 << 20

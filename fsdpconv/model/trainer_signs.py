@@ -2,7 +2,7 @@
 
 import re
 
-from fsdpconv.model.side_files import Folder
+from fsdpconv.model.folders import Folder
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.subtrees import top_keys

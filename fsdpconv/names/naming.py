@@ -67,7 +67,7 @@ def translate(tables: Sequence[Table], tensors: Tensors) -> Translation:
     return result
 
 
-def as_spelled_in(rules: Sequence[Rule], names: Iterable[str]) -> list[Rule]:
+def used_rules_first(rules: Sequence[Rule], names: Iterable[str]) -> list[Rule]:
     """Several spellings may lead to one published name. For the way back, put first those that `names` have."""
     used = Table(rules).rules_for(names)
     taken = {rule.before for rule in used}

@@ -23,7 +23,7 @@ class Position(NamedTuple):
 Operands = dict[Position, LazyTensor]
 
 
-class Misfit(Exception):
+class ShapeMismatch(Exception):
     """An operation cannot be done on tensors of these shapes."""
 
 
@@ -43,7 +43,7 @@ def undone(ops: tuple[Op, ...]) -> tuple[Op, ...]:
 
 def _require(condition: object) -> None:
     if not condition:
-        raise Misfit
+        raise ShapeMismatch
 
 
 def _axis(tensor: LazyTensor, axis: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fsdpconv.errors import AmbiguousError, Error, UnsupportedError
 from fsdpconv.model.config import Config, Library
-from fsdpconv.names.naming import PUBLISHED, Naming, as_spelled_in
+from fsdpconv.names.naming import PUBLISHED, Naming, used_rules_first
 from fsdpconv.names.settings import ties_head
 from fsdpconv.names.trainer import Run, Trainer
 from fsdpconv.names.trainers.litgpt import LITGPT
@@ -126,7 +126,7 @@ def _naming(trainer: Trainer, prefix: str, tensors: Tensors, config: Config, evi
 
     return Naming(
         trainer.name,
-        (as_spelled_in(rules, tensors),),
+        (used_rules_first(rules, tensors),),
         foreign=True,
         is_redundant=is_redundant,
         heads=tuple(prefix + name for name in trainer.head),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fsdpconv.names.ops import Incomplete, Misfit, Op, Operands, Position, undone
+from fsdpconv.names.ops import Incomplete, Op, Operands, Position, ShapeMismatch, undone
 from fsdpconv.names.templates import Gaps, Template, folded
 from fsdpconv.readers.wrappers import name_clash
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
@@ -48,7 +48,7 @@ class Translation:
     """The tensors that no rule was for. They are in `tensors` as they came, and so are the next two."""
     incomplete: list[str] = field(default_factory=list)
     """Those that were to be joined with others that are not there."""
-    misfits: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
     """Those whose shapes do not suit their rule."""
     rules_used: set[int] = field(default_factory=set)
 
@@ -63,8 +63,10 @@ class Translation:
             if name in later.sources or name in self.sources
         }
         incomplete = [first for name in later.incomplete for first in self.sources_of(name)]
-        misfits = [first for name in later.misfits for first in self.sources_of(name)]
-        return Translation(later.tensors, sources, self.unmatched, self.incomplete + incomplete, self.misfits + misfits)
+        mismatched = [first for name in later.mismatched for first in self.sources_of(name)]
+        return Translation(
+            later.tensors, sources, self.unmatched, self.incomplete + incomplete, self.mismatched + mismatched
+        )
 
     def add(self, name: str, tensor: LazyTensor, sources: tuple[str, ...] | None = None) -> None:
         if name in self.tensors:
@@ -139,10 +141,10 @@ class Table:
         try:
             for op in each.ops:
                 operands = op.apply(operands)
-        except (Incomplete, Misfit) as obstacle:
+        except (Incomplete, ShapeMismatch) as obstacle:
             for name in names:
                 result.add(name, tensors[name])
-            (result.misfits if isinstance(obstacle, Misfit) else result.incomplete).extend(names)
+            (result.mismatched if isinstance(obstacle, ShapeMismatch) else result.incomplete).extend(names)
             return
         for (slot, numbers), tensor in operands.items():
             template = self._template(each.after[slot])

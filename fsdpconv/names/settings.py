@@ -60,7 +60,7 @@ class Words(NamedTuple):
     """The vocabulary without its padding."""
 
 
-def hold_settings(run: Run, words: Words) -> None:
+def validate_settings(run: Run, words: Words) -> None:
     settings, config = run.settings, run.config
     tokens, size = settings.get(words.tokens), config.number("vocab_size")
     is_padded_size = tokens == settings.get("padded_vocab_size") and type(tokens) is int and tokens % 64 == 0

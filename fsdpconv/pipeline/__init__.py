@@ -1,1 +1,1 @@
-"""The steps from a checkpoint to the tensors that the user asked for. `steps.py` lists them."""
+"""The four stages of every job: `read`, `resolve`, `validate` and `finish`."""

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.fit.verdict import Verdict
+from fsdpconv.job import Job
+from fsdpconv.lora import placement
+from fsdpconv.lora.adapter import adapter_tensors, declared_base_weights, unlike_base
+from fsdpconv.lora.base_weights import packed_tensors
+from fsdpconv.lora.model import AdaptedModel
+from fsdpconv.lora.split import PREFIX, Target
 from fsdpconv.model import roles
 from fsdpconv.pipeline.adapter_base import other_base
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Kind, Lora, Weights
+from fsdpconv.pipeline.verdict import Summary
 from fsdpconv.problems import Problem
 from fsdpconv.text import plural, some
-from fsdpconv.transforms.lora import placement
-from fsdpconv.transforms.lora.adapter import adapter_tensors, declared_companions, unlike_base
-from fsdpconv.transforms.lora.foundation import packed_tensors
-from fsdpconv.transforms.lora.model import AdaptedModel
-from fsdpconv.transforms.lora.split import PREFIX, Target
+from fsdpconv.weights import Kind, Lora, Weights
 
 _MODULE = re.compile(r"(.+?)(\.base_layer)*\.lora_\w+(\.\w+)?")
 # The options that come with tensors of their own, by how those are named.
@@ -42,10 +42,10 @@ def take_out(weights: Weights, lora: Lora, job: Job) -> Weights:
             f"as with --exclude '{first}.*'."
         )
     _require_settings(lora)
-    whole = declared_companions(peft, settings, model, weights.config)
+    whole = declared_base_weights(peft, settings, model, weights.config)
     changed = _changed_in_training(lora, set(whole), job)
     if changed and job.base:
-        weights = weights.decided_by(job.base.identity())
+        weights = weights.with_fingerprint(job.base.identity())
     tensors = adapter_tensors(peft, settings, model, [*whole, *changed])
     stored_names = {tensor: name for name, tensor in weights.tensors.items()}
     adapter = {PREFIX + name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
@@ -104,11 +104,11 @@ def _changed_in_training(lora: Lora, saved_anyway: set[str], job: Job) -> list[s
     spared |= {name for name in peft.base_paths if name.startswith(fused) and name.endswith("weight")}
     spared |= {name for group in model.tied_groups for name in group[1:]}
     frozen = {name: tensor for name, tensor in peft.base.items() if name not in spared and name in model.shapes}
-    respelled = model.respelled(base)
+    renamed = model.renamed(base)
     for group in model.tied_groups:
-        if held := [respelled[name] for name in group if name in respelled]:
-            respelled.setdefault(group[0], held[0])
-    changed = [name for name in unlike_base(frozen, respelled) if name in respelled or not roles.is_buffer(name)]
+        if held := [renamed[name] for name in group if name in renamed]:
+            renamed.setdefault(group[0], held[0])
+    changed = [name for name in unlike_base(frozen, renamed) if name in renamed or not roles.is_buffer(name)]
     return _worth_saving(changed, lora, job)
 
 
@@ -144,26 +144,26 @@ def hold_adapter_against_model(weights: Weights, job: Job) -> Weights:
     assert weights.lora is not None
     _, settings, model, _ = weights.lora
     if model is None:
-        return replace(weights, verdict=Verdict(None, "the base model is not known"))
+        return replace(weights, verdict=Summary(None, "the base model is not known"))
     if option := next((option for option in _RESHAPING_OPTIONS if settings.fields.get(option)), None):
-        return replace(weights, verdict=Verdict(None, f"{option} changes the layers"))
+        return replace(weights, verdict=Summary(None, f"{option} changes the layers"))
     name, checked = model.architecture.name, f"checked by {model.architecture.source}"
     if inner := model.prefix.removed.removeprefix(settings.wrapper).strip("."):
         name = f"a module that holds {name} as '{inner}'"
     if model.has_old_names:
         name += " of transformers 4"
         job.notes.tell("The adapter has transformers 4's names, which PEFT may not match with 5's. A merge suits both.")
-    problem = _misfit(weights, weights.lora, model) or other_base(weights, weights.lora, model, job)
+    problem = _mismatch(weights, weights.lora, model) or other_base(weights, weights.lora, model, job)
     if problem is None and _lacks_factors(weights):
         job.notes.report(Code.SELECTION, f"The selection leaves out {some(weights.left_out)} of the adapter.")
-        return replace(weights, verdict=Verdict(False, f"PEFT opens only a part of the adapter on {name} ({checked})."))
+        return replace(weights, verdict=Summary(False, f"PEFT opens only a part of the adapter on {name} ({checked})."))
     if problem is None:
         return replace(
-            weights, verdict=Verdict(True, f"PEFT opens this on {name}, with every adapted layer {checked}.")
+            weights, verdict=Summary(True, f"PEFT opens this on {name}, with every adapted layer {checked}.")
         )
     is_meant = job.options.names == "stored" and problem.code is Code.NAMES
     job.notes.add([problem._replace(code=Code.STORED_NAMES, remedy="") if is_meant else problem])
-    return replace(weights, verdict=Verdict(False, f"PEFT does not open this on {name} ({checked})."))
+    return replace(weights, verdict=Summary(False, f"PEFT does not open this on {name} ({checked})."))
 
 
 def _lacks_factors(weights: Weights) -> bool:
@@ -173,7 +173,7 @@ def _lacks_factors(weights: Weights) -> bool:
     return len(kept) < len(weights.lora.tensors.adapted_modules) and any(map(_MODULE.fullmatch, weights.left_out))
 
 
-def _misfit(weights: Weights, lora: Lora, model: AdaptedModel) -> Problem | None:
+def _mismatch(weights: Weights, lora: Lora, model: AdaptedModel) -> Problem | None:
     start = f"{lora.settings.wrapper}." if lora.settings.wrapper else ""
     matches = (_MODULE.fullmatch(name.removeprefix(PREFIX)) for name in weights.tensors)
     modules = dict.fromkeys(start + match[1].replace(".base_layer", "") for match in matches if match)
@@ -190,7 +190,7 @@ def _misfit(weights: Weights, lora: Lora, model: AdaptedModel) -> Problem | None
         shape = model.shapes.get(f"{target.name}.weight") if roles.layer_of(target.name) is not None else None
         is_matrix = shape is not None and len(shape) == 2 and target.name in modules
         if shape and is_matrix and not placement.orientations(target, shape):
-            return Problem(Code.SHAPE, str(placement.misfit(target, shape)), tensors=(target.name,))
+            return Problem(Code.SHAPE, str(placement.shape_error(target, shape)), tensors=(target.name,))
     for name, tensor in (lora.tensors.saved | ({} if lora.tensors.holds_base else lora.tensors.base)).items():
         shape = model.shapes.get(name, tensor.shape)
         if shape != tensor.shape and (roles.layer_of(name) is not None or "norm" in name.lower()):

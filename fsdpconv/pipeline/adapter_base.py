@@ -5,15 +5,15 @@ from typing import Any
 
 from fsdpconv import jsonfile
 from fsdpconv.codes import Code
+from fsdpconv.job import Job
+from fsdpconv.lora.base_weights import packed_tensors
+from fsdpconv.lora.model import AdaptedModel
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
 from fsdpconv.model.quantization import is_quantization_state
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Lora, Weights
 from fsdpconv.problems import Problem
 from fsdpconv.text import some
-from fsdpconv.transforms.lora.foundation import packed_tensors
-from fsdpconv.transforms.lora.model import AdaptedModel
+from fsdpconv.weights import Lora, Weights
 
 # The fields that change a model's outputs. Others, such as dropout or the vocabulary's size, may differ in training.
 _DECISIVE = re.compile(
@@ -82,7 +82,7 @@ def _lost_head(weights: Weights, lora: Lora, model: AdaptedModel, job: Job) -> P
     base, config = job.base_tensors(), job.base_config
     if not (base and config and config.class_name not in ("", model.architecture.name) and model.task):
         return None
-    held = {name.rpartition(".")[0] for name in (*model.respelled(base), *lora.tensors.base, *lora.tensors.saved)}
+    held = {name.rpartition(".")[0] for name in (*model.renamed(base), *lora.tensors.base, *lora.tensors.saved)}
     held |= {name.rpartition(".")[0] for group in model.tied_groups for name in group}
     lost = [name for name in model.parameters if roles.layer_of(name) is None and name.rpartition(".")[0] not in held]
     if not lost or weights.left_out:

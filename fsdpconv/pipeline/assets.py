@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from fsdpconv import jsonfile
 from fsdpconv.codes import Code
-from fsdpconv.companions.collection import collect, config_file, is_companion
-from fsdpconv.companions.file import Companion, Companions, report_foreign_links
-from fsdpconv.companions.other_library import is_surely_a_models
-from fsdpconv.companions.tokenizer import end_token, end_token_id, lacks_vocabulary, tokenizer_home
+from fsdpconv.job import Job
+from fsdpconv.model.assets.collection import collect, config_file, is_asset
+from fsdpconv.model.assets.file import Asset, Assets, report_foreign_links
+from fsdpconv.model.assets.other_library import is_surely_a_models
+from fsdpconv.model.assets.tokenizer import end_token, end_token_id, lacks_vocabulary, tokenizer_home
 from fsdpconv.model.base_hints import advice_on_base
 from fsdpconv.model.config import Library
-from fsdpconv.model.side_files import CONFIG, Folder
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.vocabulary import hold_against_tokenizer
-from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.model.folders import CONFIG, Folder
+from fsdpconv.pipeline.vocabulary import validate_tokenizer
 from fsdpconv.text import some
+from fsdpconv.weights import Kind, Weights
 
 _GENERATION = "generation_config.json"
 
@@ -26,23 +26,23 @@ def gather_assets(weights: Weights, job: Job) -> Weights:
     if config and config.library is Library.DIFFUSERS:
         report_foreign_links(files := {CONFIG: config_file(config, job.folders)}, job.notes)
         return replace(weights, assets=files)
-    files = collect(job.folders, config, job.notes, job.tokenizer, weights.embedder)
+    files = collect(job.folders, config, job.notes, job.tokenizer, weights.encoder)
     report_foreign_links(files, job.notes)
     is_sound = _all_parse(files, job)
     home = tokenizer_home([job.tokenizer] if job.tokenizer else job.folders)
     if weights.kind is not Kind.ADAPTER:
         _report_what_is_absent(weights, home, job)
     if home and is_sound:
-        hold_against_tokenizer(weights, home, job)
+        validate_tokenizer(weights, home, job)
     if is_sound and _GENERATION in files:
         files[_GENERATION] = _stopping_at_the_end_token(files[_GENERATION], weights, home, job)
     return replace(weights, assets=files)
 
 
-def _all_parse(files: Companions, job: Job) -> bool:
+def _all_parse(files: Assets, job: Job) -> bool:
     is_sound = True
     for name, file in files.items():
-        if name.endswith(".json") and (is_companion(name) or "/" in name):
+        if name.endswith(".json") and (is_asset(name) or "/" in name):
             try:
                 json.loads(file.contents if isinstance(file.contents, bytes) else file.contents.read())
             except (ValueError, RecursionError) as error:
@@ -65,7 +65,7 @@ def _report_what_is_absent(weights: Weights, tokenizer: Folder | None, job: Job)
                 f"If it is meant for transformers: {advice_on_base(job.folders)}",
             )
         return
-    if config is None and weights.embedder is None:
+    if config is None and weights.encoder is None:
         message = "No config.json was found, so from_pretrained cannot open the result."
         notes.report(Code.NO_CONFIG, message, advice_on_base(job.folders))
     # A model of images or sound has no vocabulary.
@@ -83,9 +83,7 @@ def _report_what_is_absent(weights: Weights, tokenizer: Folder | None, job: Job)
         )
 
 
-def _stopping_at_the_end_token(
-    generation: Companion, weights: Weights, tokenizer: Folder | None, job: Job
-) -> Companion:
+def _stopping_at_the_end_token(generation: Asset, weights: Weights, tokenizer: Folder | None, job: Job) -> Asset:
     """A model that was trained to end with another token than its base would otherwise not stop."""
     if not isinstance(generation.contents, bytes):
         return generation

@@ -1,20 +1,20 @@
 """The weights of --model, and the step that takes missing tensors from them."""
 
 from fsdpconv.errors import AmbiguousError, SourceError, UnsupportedError
-from fsdpconv.fit import verdict
-from fsdpconv.fit.fit import Fit
+from fsdpconv.job import Job
+from fsdpconv.matching.match import Match
 from fsdpconv.model import roles
 from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
 from fsdpconv.model.quantization import is_quantization_state, quantized, quantized_modules
+from fsdpconv.names.patterns import match_all
 from fsdpconv.names.templates import folded
+from fsdpconv.pipeline import verdict
 from fsdpconv.pipeline.fitting import is_quantized
-from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.naming import as_published
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural, some
-from fsdpconv.transforms.edits import match_all
+from fsdpconv.weights import Weights
 
 
 def required_base(job: Job, purpose: str) -> BaseModel:
@@ -51,10 +51,10 @@ def fill_missing(weights: Weights, job: Job) -> Weights:
     filled = weights.naming.from_published(absent).tensors
     if filled:
         job.notes.tell(f"Took {plural(len(filled), 'tensor')} from {base.name}: {some(filled, 3)}.")
-    return weights.remade(weights.tensors | filled, {}).decided_by(base.identity())
+    return weights.remade(weights.tensors | filled, {}).with_fingerprint(base.identity())
 
 
-def _absent(base: Tensors, weights: Weights, fit: Fit, base_config: Config | None) -> Tensors:
+def _absent(base: Tensors, weights: Weights, fit: Match, base_config: Config | None) -> Tensors:
     architecture, vocabulary = fit.architecture, fit.spelling.vocabulary
     present = {vocabulary.modernised(name) for name in as_published(weights)}
     # A tensor that is there under another of its names, or another of its forms, is not missing.

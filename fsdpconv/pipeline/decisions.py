@@ -1,16 +1,16 @@
 """What the user is told of a fit that was accepted, and the choices that it leaves open."""
 
 from fsdpconv.codes import Code
-from fsdpconv.fit.fit import Fit
-from fsdpconv.fit.search import is_encoder_alone
+from fsdpconv.job import Job
+from fsdpconv.matching.match import Match
+from fsdpconv.matching.matcher import is_encoder_alone
 from fsdpconv.model.config import Config
 from fsdpconv.notes import Notes, Remark
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.text import some
+from fsdpconv.weights import Weights
 
 
-def tell_decisions(fit: Fit, weights: Weights, job: Job) -> None:
+def tell_decisions(fit: Match, weights: Weights, job: Job) -> None:
     prefix, name, notes = fit.spelling.prefix, fit.architecture.name, job.notes
     if prefix.removed:
         added = f", and put '{prefix.added}.' in its place" if prefix.added else ""
@@ -29,7 +29,7 @@ def tell_decisions(fit: Fit, weights: Weights, job: Job) -> None:
         )
 
 
-def report_choice_of_class(fit: Fit, notes: Notes) -> None:
+def report_choice_of_class(fit: Match, notes: Notes) -> None:
     name = fit.architecture.name
     choose = f"""--set-config 'architectures=["{name}"]'"""
     if fit.part_of:
@@ -49,7 +49,7 @@ def report_choice_of_class(fit: Fit, notes: Notes) -> None:
         )
 
 
-def report_token_ids(fit: Fit, given: Config | None, notes: Notes) -> None:
+def report_token_ids(fit: Match, given: Config | None, notes: Notes) -> None:
     """`given` is the config before it was made to fit."""
     if given is None:
         return

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
+from fsdpconv.job import Job
+from fsdpconv.names.patterns import match_all, parse_rename, rename_all
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.fitting import fit_to_model
-from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.naming import as_published, recognise_names
-from fsdpconv.pipeline.weights import Kind, Patterns, Weights
 from fsdpconv.readers.wrappers import uniquely
-from fsdpconv.transforms.edits import match_all, parse_rename, rename_all
+from fsdpconv.weights import Kind, Patterns, Weights
 
 
 def exclude_stored(weights: Weights, job: Job) -> Weights:

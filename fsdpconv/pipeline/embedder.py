@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError
-from fsdpconv.fit.twins import several_models
-from fsdpconv.model.embedder import MODULES, Embedder, Module, find_embedder
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Embedding, Weights
+from fsdpconv.job import Job
+from fsdpconv.matching.matcher import several_models
+from fsdpconv.model.sentence_transformer import MODULES, Module, SentenceTransformerFolder, find_sentence_transformer
+from fsdpconv.names.patterns import match_all
 from fsdpconv.tensors.lazy import Shape, Tensors
 from fsdpconv.text import some
-from fsdpconv.transforms.edits import match_all
+from fsdpconv.weights import Embedding, Weights
 
 # The transformer is `auto_model` before release 6, and `model` since.
 _TRANSFORMER = r"((?:[^.0-9]+\.)*){}\.(auto_model|model|embedding)\."
@@ -19,31 +19,31 @@ _ADVICE = "Give --model the folder that SentenceTransformer.save() writes for th
 
 
 def set_modules_aside(weights: Weights, job: Job) -> Weights:
-    embedder = find_embedder(job.folders)
+    encoder = find_sentence_transformer(job.folders)
     if job.options.names == "stored":
         return weights
-    wrappers = _wrappers(weights.tensors, embedder.first.name if embedder else "0", job)
-    if embedder and len(wrappers) > 1:
+    wrappers = _wrappers(weights.tensors, encoder.first.name if encoder else "0", job)
+    if encoder and len(wrappers) > 1:
         raise several_models(wrapper.rstrip(".") for wrapper in wrappers)
     wrapper = wrappers[0] if wrappers else None
-    if embedder is None:
+    if encoder is None:
         _object_to_undescribed(weights, wrapper, job)
         return weights
-    embedder.refuse_nested_models()
+    encoder.refuse_nested_models()
     tensors: Tensors = {}
     origins: dict[str, tuple[str, ...]] = {}
-    for module in embedder.later:
+    for module in encoder.later:
         start = f"{wrapper or ''}{module.name}."
         trained = {name.removeprefix(start): t for name, t in weights.tensors.items() if name.startswith(start)}
-        own = _weights_of(module, trained, embedder, job, is_in_checkpoint=wrapper is not None)
+        own = _weights_of(module, trained, encoder, job, is_in_checkpoint=wrapper is not None)
         tensors |= {f"{module.path}/{name}": tensor for name, tensor in own.items()}
         origins |= {f"{module.path}/{name}": (start + name,) for name in trained}
     weights = weights.without({origin for (origin,) in origins.values()})
-    if wrapper is not None and (unknown := _of_later_modules(weights.tensors, wrapper, embedder.first.name)):
-        raise AmbiguousError(f"{MODULES} in {embedder.home.label} has no module for {some(unknown, 2)}. {_ADVICE}")
-    if tensors.keys() - origins.keys() and job.base and not embedder.home.beside_checkpoint:
-        weights = weights.decided_by(job.base.identity())
-    return replace(weights, embedding=Embedding(embedder, tensors, origins, wrapper is not None))
+    if wrapper is not None and (unknown := _of_later_modules(weights.tensors, wrapper, encoder.first.name)):
+        raise AmbiguousError(f"{MODULES} in {encoder.home.label} has no module for {some(unknown, 2)}. {_ADVICE}")
+    if tensors.keys() - origins.keys() and job.base and not encoder.home.beside_checkpoint:
+        weights = weights.with_fingerprint(job.base.identity())
+    return replace(weights, embedding=Embedding(encoder, tensors, origins, wrapper is not None))
 
 
 def bring_modules_back(weights: Weights, job: Job) -> Weights:
@@ -88,11 +88,13 @@ def _object_to_undescribed(weights: Weights, wrapper: str | None, job: Job) -> N
     )
 
 
-def _weights_of(module: Module, trained: Tensors, embedder: Embedder, job: Job, *, is_in_checkpoint: bool) -> Tensors:
+def _weights_of(
+    module: Module, trained: Tensors, encoder: SentenceTransformerFolder, job: Job, *, is_in_checkpoint: bool
+) -> Tensors:
     """The trained ones, once they are shown to fit the module; or else those in its folder."""
-    where, saved = f"{module.path} in {embedder.home.label}", embedder.saved_weights(module)
+    where, saved = f"{module.path} in {encoder.home.label}", encoder.saved_weights(module)
     if not trained:
-        if saved and not embedder.home.beside_checkpoint:
+        if saved and not encoder.home.beside_checkpoint:
             message = f"The checkpoint has no weights for the {module.kind} module"
             if is_in_checkpoint and not job.options.fill_missing:
                 remedy = f"If it was frozen and not saved, --fill-missing takes them from {where}."
@@ -103,16 +105,16 @@ def _weights_of(module: Module, trained: Tensors, embedder: Embedder, job: Job, 
             raise DamagedError(f"Neither the checkpoint nor {where} has the weights of that module.")
         return saved
     shapes, wanted = ({name: tensor.shape for name, tensor in each.items()} for each in (trained, saved))
-    wanted = wanted or _dense_shapes(module, embedder)
+    wanted = wanted or _dense_shapes(module, encoder)
     if not module.may_have_weights or (wanted and shapes != wanted):
         found = some(f"{name} {list(shape)}" for name, shape in shapes.items())
         raise DamagedError(f"The checkpoint's module {module.name} has {found}, which does not fit {where}. {_ADVICE}")
     return trained
 
 
-def _dense_shapes(module: Module, embedder: Embedder) -> dict[str, Shape]:
+def _dense_shapes(module: Module, encoder: SentenceTransformerFolder) -> dict[str, Shape]:
     name = f"{module.path}/config.json"
-    fields = embedder.home.read_json(name) if module.kind == "Dense" and embedder.home.has(name) else {}
+    fields = encoder.home.read_json(name) if module.kind == "Dense" and encoder.home.has(name) else {}
     if "out_features" not in fields or fields.get("use_residual"):
         return {}
     bias = {"linear.bias": (fields["out_features"],)} if fields.get("bias", True) else {}

@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from fsdpconv.codes import Code
-from fsdpconv.model import side_files
+from fsdpconv.job import Job
 from fsdpconv.model.config import Library
+from fsdpconv.model.folders import fp32_by_trainer
+from fsdpconv.names.patterns import matching
+from fsdpconv.pipeline import casting
 from fsdpconv.pipeline.base import published_base
 from fsdpconv.pipeline.fitting import is_quantized
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
 from fsdpconv.text import some
-from fsdpconv.transforms import casting
-from fsdpconv.transforms.edits import matching
+from fsdpconv.weights import Kind, Weights
 
 
 def cast(weights: Weights, job: Job) -> Weights:
@@ -77,5 +77,5 @@ def _kept_in_fp32(weights: Weights, job: Job, dtype: DType) -> set[str]:
         published = weights.naming.to_published(weights.tensors)
         wide = (name for name in published.tensors if name in base and base[name].dtype is F32)
         kept |= {source for name in wide for source in published.sources_of(name)}
-    by_trainer = side_files.fp32_by_trainer(job.folders)
+    by_trainer = fp32_by_trainer(job.folders)
     return kept | {name for name in weights.tensors if not by_trainer.isdisjoint(weights.origins_of(name))}

@@ -5,24 +5,24 @@ from dataclasses import replace
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.fit import unknown, verdict
-from fsdpconv.fit.architecture import Architecture, Parameter
-from fsdpconv.fit.authorities import OneArchitecture
-from fsdpconv.fit.fit import Circumstances, Fit
-from fsdpconv.fit.knowledge import Knowledge
-from fsdpconv.fit.search import Search
-from fsdpconv.fit.verdict import Verdict
+from fsdpconv.job import Job
+from fsdpconv.matching import resizing
+from fsdpconv.matching.architecture import Architecture, Parameter
+from fsdpconv.matching.match import Circumstances, Match
+from fsdpconv.matching.matcher import Knowledge, Search
+from fsdpconv.matching.sources import OneArchitecture
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.quantization import modules_with_codes
 from fsdpconv.names.naming import PUBLISHED
+from fsdpconv.pipeline import verdict
 from fsdpconv.pipeline.decisions import report_choice_of_class, report_token_ids, tell_decisions
 from fsdpconv.pipeline.flat import model_layout
-from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.knowledge import knowledge_of
 from fsdpconv.pipeline.naming import as_published
 from fsdpconv.pipeline.selecting import with_unselected_left_out
-from fsdpconv.pipeline.weights import Weights
+from fsdpconv.pipeline.verdict import Summary
 from fsdpconv.text import some
+from fsdpconv.weights import Weights
 
 _FUSED_EXPERTS = re.compile(r"\.experts\.gate_up_proj$")
 
@@ -62,7 +62,7 @@ def hold_against_model(weights: Weights, job: Job) -> Weights:
     weights = _with_final_fit(weights, job)
     fit, notes, is_as_stored = weights.fit, job.notes, job.options.names == "stored"
     if _is_config_rejected(weights, job):
-        return replace(weights, verdict=Verdict(False, "transformers does not open this with its config."))
+        return replace(weights, verdict=Summary(False, "transformers does not open this with its config."))
     quantized = _quantized_modules(weights)
     if quantized and weights.config and weights.config.library is Library.TRANSFORMERS:
         _require_stated_quantization(quantized, weights.config, job)
@@ -81,8 +81,8 @@ def hold_against_model(weights: Weights, job: Job) -> Weights:
         notes.report(
             Code.STORED_NAMES, f"Under these names {name} would load random weights.", "Leave out --names stored."
         )
-        summary = Verdict(False, f"{name} does not open this under the stored names.")
-    elif not (found.conflicts or found.is_misnamed):
+        summary = Summary(False, f"{name} does not open this under the stored names.")
+    elif not (found.mismatched_keys or found.is_misnamed):
         tell_decisions(fit, weights, job)
         report_choice_of_class(fit, job.notes)
         report_token_ids(fit, weights.config, notes)
@@ -168,7 +168,7 @@ def _unchecked(weights: Weights, job: Job) -> Weights:
     if job.options.layout:
         _hold_against_layout(weights, job)
     if config is None:
-        return replace(weights, verdict=Verdict(None, "there is no config.json"))
+        return replace(weights, verdict=Summary(None, "there is no config.json"))
     if weights.naming.obstacle:
         job.notes.report(Code.STORED_NAMES, f"Kept {weights.naming.name}'s names, which transformers does not load.")
     if config.library is Library.DIFFUSERS:
@@ -180,8 +180,8 @@ def _unchecked(weights: Weights, job: Job) -> Weights:
     else:
         reason = f"the installed transformers does not know {config.class_name or 'its class'}, or cannot build it here"
     if job.options.names == "hub" and config.library is Library.TRANSFORMERS:
-        config = unknown.with_vocabulary_of(weights.tensors, config)
-    return replace(weights, config=config, verdict=Verdict(None, reason))
+        config = resizing.with_vocabulary_of(weights.tensors, config)
+    return replace(weights, config=config, verdict=Summary(None, reason))
 
 
 def _hold_against_layout(weights: Weights, job: Job) -> None:
@@ -220,7 +220,7 @@ def _warn_of_what_goes_unseen(weights: Weights, job: Job) -> None:
         )
 
 
-def _config_for(fit: Fit) -> Config:
+def _config_for(fit: Match) -> Config:
     config, name = fit.config, fit.architecture.name
     is_named = config.class_name == name or (not config.class_name and config.beside_checkpoint)
     if (

@@ -8,12 +8,12 @@ from fsdpconv.flat import cutting, order
 from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.flat.layout_sources import load_layout
 from fsdpconv.flat.units import find_units
+from fsdpconv.job import Job
 from fsdpconv.model.meta import build_model, quietly
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.copies import mark_as_beside_shards
 from fsdpconv.tensors.lazy import Tensors, spot_check
 from fsdpconv.text import plural
+from fsdpconv.weights import Weights
 
 
 def find_flat_parameters(weights: Weights, job: Job) -> Weights:
@@ -34,7 +34,7 @@ def cut_flat_parameters(weights: Weights, job: Job) -> Weights:
     layout = in_flat_order(model_layout(weights, job), weights, job)
     tensors = cutting.cut(units, layout.entries, _beside_units(weights), layout.origin)
     job.notes.tell(f"Cut {plural(len(units), 'flat parameter')} by the layout from {layout.origin}.")
-    return replace(weights, tensors=tensors, layout=layout).decided_by([tuple(entry) for entry in layout.entries])
+    return replace(weights, tensors=tensors, layout=layout).with_fingerprint([tuple(entry) for entry in layout.entries])
 
 
 def model_layout(weights: Weights, job: Job) -> FlatLayout:
@@ -50,7 +50,7 @@ def model_layout(weights: Weights, job: Job) -> FlatLayout:
         )
     if weights.config is None:
         raise AmbiguousError("There is no config.json to build the model from. Pass --model or --layout.")
-    from fsdpconv.fit.observation import observe
+    from fsdpconv.matching.observation import observe
 
     config, trust = weights.config, job.options.trust_remote_code
     model = build_model(config.class_name, config, job.home_of(config), trust_remote_code=trust)

@@ -1,11 +1,11 @@
 """Who can be asked about a job's model."""
 
-from fsdpconv.fit.authorities import BaseHeaders, InstalledTransformers
-from fsdpconv.fit.knowledge import Knowledge
+from fsdpconv.job import Job
+from fsdpconv.matching.matcher import Knowledge
+from fsdpconv.matching.sources import BaseHeaders, InstalledTransformers
 from fsdpconv.model.config import Config
 from fsdpconv.model.quantization import quantized_modules
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
+from fsdpconv.weights import Weights
 
 
 def knowledge_of(weights: Weights, job: Job) -> Knowledge | None:

@@ -5,19 +5,19 @@ from itertools import takewhile
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
-from fsdpconv.fit.verdict import Verdict
+from fsdpconv.job import Job
+from fsdpconv.lora import base_weights, declared, merge
+from fsdpconv.lora.methods import has_adapters
+from fsdpconv.lora.model import AdaptedModel, find_adapted_model
+from fsdpconv.lora.settings import find_settings
+from fsdpconv.lora.split import PeftTensors, require_shared_rank, split_peft
 from fsdpconv.pipeline import adapter
 from fsdpconv.pipeline.base import required_base
-from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.knowledge import knowledge_of
-from fsdpconv.pipeline.weights import Kind, Lora, Weights
+from fsdpconv.pipeline.verdict import Summary
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural, some
-from fsdpconv.transforms.lora import declared, foundation, merge
-from fsdpconv.transforms.lora.methods import has_adapters
-from fsdpconv.transforms.lora.model import AdaptedModel, find_adapted_model
-from fsdpconv.transforms.lora.settings import find_settings
-from fsdpconv.transforms.lora.split import PeftTensors, require_shared_rank, split_peft
+from fsdpconv.weights import Kind, Lora, Weights
 
 
 def apply_lora(weights: Weights, job: Job) -> Weights:
@@ -27,10 +27,10 @@ def apply_lora(weights: Weights, job: Job) -> Weights:
         _object_to_lora_options(job)
         return weights
     if options.lora == "keep":
-        verdict = Verdict(False, "--lora keep leaves the trainer's names, under which from_pretrained loads nothing.")
+        verdict = Summary(False, "--lora keep leaves the trainer's names, under which from_pretrained loads nothing.")
         return replace(weights, kind=Kind.PEFT_STATE, verdict=verdict)
     lora = _understood(weights, job)
-    weights = replace(weights, lora=lora).decided_by(lora.settings.fields)
+    weights = replace(weights, lora=lora).with_fingerprint(lora.settings.fields)
     if options.lora == "adapter" or (options.lora == "auto" and not lora.tensors.holds_base):
         return adapter.take_out(weights, lora, job)
     return _merged(weights, lora, job)
@@ -107,7 +107,7 @@ def _understood(weights: Weights, job: Job) -> Lora:
             require_shared_rank(target)
     knowledge = knowledge_of(weights, job)
     task = settings.fields.get("task_type")
-    model = find_adapted_model(peft, knowledge.config, task, knowledge.authorities()) if knowledge else None
+    model = find_adapted_model(peft, knowledge.config, task, knowledge.sources()) if knowledge else None
     return Lora(peft, replace(settings, wrapper=_wrapper(peft, model)), model)
 
 
@@ -120,18 +120,18 @@ def _wrapper(peft: PeftTensors, model: AdaptedModel | None) -> str:
 
 def _merged(weights: Weights, lora: Lora, job: Job) -> Weights:
     peft, settings, model, _ = lora
-    is_quantized = peft.holds_base and bool(foundation.packed_tensors(peft))
+    is_quantized = peft.holds_base and bool(base_weights.packed_tensors(peft))
     has_trained_base = peft.holds_base and not is_quantized
     merge.refuse_unmergeable(peft, settings, has_trained_base=has_trained_base)
     tensors = peft.base
     if not has_trained_base:
         base = required_base(job, "Merging into a quantized checkpoint" if is_quantized else "--lora merge")
-        weights = weights.decided_by(base.identity())
-        respelled = model.respelled(base.tensors) if model else base.tensors
+        weights = weights.with_fingerprint(base.identity())
+        renamed = model.renamed(base.tensors) if model else base.tensors
         if is_quantized:
-            tensors = foundation.unquantized(peft, respelled)
+            tensors = base_weights.unquantized(peft, renamed)
         else:
-            tensors = foundation.overlaid(_of_the_class(respelled, weights, lora), peft, settings, model)
+            tensors = base_weights.overlaid(_of_the_class(renamed, weights, lora), peft, settings, model)
     placements = merge.place(tensors | peft.saved, peft, settings, model)
     tensors = merge.merge(tensors | peft.saved, placements, peft, settings, model)
     if is_quantized:

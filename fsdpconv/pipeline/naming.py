@@ -7,15 +7,15 @@ from functools import partial
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, UnsupportedError
+from fsdpconv.job import Job
 from fsdpconv.model.run_settings import settings_of
 from fsdpconv.names.naming import PUBLISHED
 from fsdpconv.names.recognition import Evidence, recognise
 from fsdpconv.names.rules import Translation
 from fsdpconv.notes import Notes
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.lazy import Tensors, spot_check
 from fsdpconv.text import plural
+from fsdpconv.weights import Weights
 
 
 def recognise_names(weights: Weights, job: Job) -> Weights:
@@ -73,8 +73,8 @@ def publish_names(weights: Weights, job: Job) -> Weights:
 
 
 def _refuse_untranslated(translation: Translation, weights: Weights, model_type: str) -> None:
-    if translation.misfits:
-        name = translation.misfits[0]
+    if translation.mismatched:
+        name = translation.mismatched[0]
         spot_check([weights.tensors[name]])  # An unreadable tensor's shape means nothing.
         raise DamagedError(
             f"{name} has the shape {list(weights.tensors[name].shape)}, which contradicts config.json. "

@@ -4,7 +4,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from fsdpconv.model import roles
-from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.weights import Kind, Weights
 
 
 class Role(Enum):

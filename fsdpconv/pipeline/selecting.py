@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fsdpconv.fit.fit import Fit
-from fsdpconv.pipeline.options import Options
-from fsdpconv.pipeline.weights import Weights
-from fsdpconv.transforms.edits import match_all
+from fsdpconv.matching.match import Match
+from fsdpconv.names.patterns import match_all
+from fsdpconv.options import Options
+from fsdpconv.weights import Weights
 
 
-def with_unselected_left_out(fit: Fit, weights: Weights, options: Options) -> Fit:
+def with_unselected_left_out(fit: Match, weights: Weights, options: Options) -> Match:
     found = fit.comparison
     if not (found.missing and options.selects):
         return fit
@@ -25,7 +25,7 @@ def with_unselected_left_out(fit: Fit, weights: Weights, options: Options) -> Fi
     return replace(fit, comparison=replace(found, missing=missing, left_out=left_out, is_misnamed=is_misnamed))
 
 
-def _spellings(fit: Fit, weights: Weights, names: Iterable[str]) -> dict[str, list[str]]:
+def _spellings(fit: Match, weights: Weights, names: Iterable[str]) -> dict[str, list[str]]:
     """For each name in memory, those that a pattern may be written for: the published and the stored ones."""
     published = fit.published(names)
     stored = weights.stored_names_for(name for each in published.values() for name in each)

@@ -3,19 +3,19 @@
 from contextlib import suppress
 from functools import partial
 
-from fsdpconv.checks import fragments, integrity, summon
-from fsdpconv.checks.lora import one_ranks_adapters
 from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, Error
+from fsdpconv.job import Job
+from fsdpconv.lora.damage import one_ranks_adapters
 from fsdpconv.notes import Notes
-from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.damage import fragments, integrity, summon
 from fsdpconv.pipeline.roles import Role, Roles
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.lazy import Tensors, spot_check
+from fsdpconv.weights import Weights
 
 
 def require_readable(weights: Weights, job: Job) -> Weights:
-    spot_check(weights.tensors.values(), crumbs=not job.will_copy)
+    spot_check(weights.tensors.values(), small_chunks=not job.will_copy)
     spot_check(weights.embedding.tensors.values() if weights.embedding else ())
     if damage := job.checkpoint.partial_damage:
         report_other_damage(damage[0], job.notes)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fsdpconv.containers.unpickler import collector_paused
+from fsdpconv.job import Job
 from fsdpconv.pipeline import (
     adapter,
     assets,
@@ -21,8 +22,7 @@ from fsdpconv.pipeline import (
     ties,
     values,
 )
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.weights import Kind, Weights
 
 Action = Callable[[Weights, Job], Weights]
 
@@ -43,7 +43,7 @@ STEPS = (
     Step(stored.unwrap, _MODELS),
     Step(flat.find_flat_parameters, _MODELS),
     Step(stored.require_whole_checkpoint, _ANYTHING),
-    Step(stored.find_config, _MODELS),
+    Step(stored.with_config, _MODELS),
     Step(flat.cut_flat_parameters, _MODELS),
     Step(values.watch_stored, _MODELS),
     # The tensors that the user asked for, under the names that they will be written with.

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, UnsupportedError
-from fsdpconv.fit.verdict import Verdict
-from fsdpconv.model import side_files
+from fsdpconv.job import Job
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.embedded import embedded_config
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Kind, Patterns, Weights
+from fsdpconv.model.folders import configs_in, find_config
+from fsdpconv.pipeline.verdict import Summary
 from fsdpconv.readers.checkpoint import dotted
 from fsdpconv.readers.subtrees import select
 from fsdpconv.readers.wrappers import unwrapped
 from fsdpconv.text import plural, some
+from fsdpconv.weights import Kind, Patterns, Weights
 
 _NAMED_AS_WEIGHT = re.compile(r"(^|\.)(weight|bias)$")
 
@@ -31,7 +31,7 @@ def select_subtree(job: Job) -> Weights:
         selection,
         identity=job.versions,
         patterns=patterns,
-        verdict=Verdict(False if selection.is_training_state else None),
+        verdict=Summary(False if selection.is_training_state else None),
     )
 
 
@@ -68,24 +68,24 @@ def require_whole_checkpoint(weights: Weights, job: Job) -> Weights:
     return weights
 
 
-def find_config(weights: Weights, job: Job) -> Weights:
+def with_config(weights: Weights, job: Job) -> Weights:
     config = _nearest_config(job)
     if config is None and job.options.set_config:
         raise AmbiguousError("--set-config has no config.json to change. Name the base model with --model.")
     for setting in job.options.set_config:
         config = config and config.with_setting(setting)
-    return replace(weights, config=config).decided_by(config and config.original)
+    return replace(weights, config=config).with_fingerprint(config and config.original)
 
 
 def _nearest_config(job: Job) -> Config | None:
     """One beside the weights, or else one inside the checkpoint, or else the base model's."""
     strangers = []
-    for config in side_files.configs_in([folder for folder in job.folders if folder.beside_checkpoint]):
+    for config in configs_in([folder for folder in job.folders if folder.beside_checkpoint]):
         if config.library is not Library.OTHER:
             return config
         strangers.append(config)
     further = embedded_config(job.checkpoint, str(job.candidate))
-    further = further or side_files.find_config([folder for folder in job.folders if not folder.beside_checkpoint])
+    further = further or find_config([folder for folder in job.folders if not folder.beside_checkpoint])
     # Runs call their own settings config.json too. One that is a model's has much in common with its base model's.
     for config in strangers:
         if further is None or (further.library is Library.OTHER and _are_alike(config, further)):

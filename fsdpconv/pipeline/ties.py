@@ -4,15 +4,15 @@ from collections import defaultdict
 from dataclasses import replace
 
 from fsdpconv.codes import Code
-from fsdpconv.fit.architecture import Architecture, Parameter
+from fsdpconv.job import Job
+from fsdpconv.matching.architecture import Architecture, Parameter
 from fsdpconv.model import roles
-from fsdpconv.pipeline.job import Job
 from fsdpconv.pipeline.knowledge import knowledge_of
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.computed import Cast, Scaled
 from fsdpconv.tensors.lazy import LazyTensor, same_bytes
 from fsdpconv.tensors.stored import storage_key
 from fsdpconv.text import some
+from fsdpconv.weights import Weights
 
 Groups = dict[str, list[str]]
 """For the name that a shared tensor is saved under, its other names."""

@@ -4,15 +4,14 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cache
 
-from fsdpconv.checks import zeros
 from fsdpconv.codes import Code
-from fsdpconv.companions.tokenizer import token_count, tokenizer_home
+from fsdpconv.job import Job
 from fsdpconv.model import roles
+from fsdpconv.model.assets.tokenizer import token_count, tokenizer_home
 from fsdpconv.notes import Notes, Remark
 from fsdpconv.parallel import ThreadPool
-from fsdpconv.pipeline.job import Job
+from fsdpconv.pipeline.damage import zeros
 from fsdpconv.pipeline.roles import Role, Roles
-from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.problems import Problem
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import F16
@@ -21,6 +20,7 @@ from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.tensors.scanning import Scanned
 from fsdpconv.tensors.stored import storage_key
 from fsdpconv.text import rank_list, some
+from fsdpconv.weights import Kind, Weights
 
 _LOST = "The values are lost: use a checkpoint saved with torch.distributed.checkpoint, or by every rank."
 

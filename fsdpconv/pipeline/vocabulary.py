@@ -1,18 +1,18 @@
 """The model's number of tokens against the tokenizer's."""
 
 from fsdpconv.codes import Code
-from fsdpconv.companions.tokenizer import token_count, tokenizer_home
+from fsdpconv.job import Job
+from fsdpconv.model.assets.tokenizer import token_count, tokenizer_home
 from fsdpconv.model.config import Config
-from fsdpconv.model.side_files import Folder
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.model.folders import Folder
+from fsdpconv.weights import Kind, Weights
 
 # A vocabulary that was padded for speed has a multiple of this, or of a larger power of two.
 _PADDED_TO = 8
 _NAME_IT = "Name the trained one with --tokenizer."
 
 
-def hold_against_tokenizer(weights: Weights, home: Folder, job: Job) -> None:
+def validate_tokenizer(weights: Weights, home: Folder, job: Job) -> None:
     """`home` has the result's tokenizer. Many embeddings have spare rows, so only a change of size shows anything."""
     now = _rows(weights)
     reference = job.base_config or weights.config

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 from fsdpconv import jsonfile, limits
 from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, ForbiddenError, SourceError
-from fsdpconv.storage.crc import Ledger
+from fsdpconv.storage.crc import CrcTracker
 
 _END = 2 << 10
 _LFS_MAGIC = b"version https://git-lfs"
@@ -25,7 +25,7 @@ class File(ABC):
     remote = False
     sequential = False
     """Whether reading backwards is costly."""
-    ledger: Ledger
+    crcs: CrcTracker
     written_at: float | None = None
 
     @property
@@ -104,7 +104,7 @@ class Window(File):
         self._file, self._start, self._length = file, start, length
         self._ends: dict[int, bytes] = {}
         self.label, self.remote, self.sequential = file.label, file.remote, file.sequential
-        self.ledger = file.ledger
+        self.crcs = file.crcs
 
     @property
     def size(self) -> int:

@@ -86,7 +86,7 @@ class Decompressed(File):
 
     def __init__(self, packed: File, decoder: Decoder, most: int, size: int | None = None) -> None:
         self._packed, self._decoder, self._most, self._size = packed, decoder, most, size
-        self.label, self.remote, self.ledger = packed.label, packed.remote, packed.ledger
+        self.label, self.remote, self.crcs = packed.label, packed.remote, packed.crcs
 
     def _cursor(self, offset: int) -> _Cursor:
         cursors = _cursors()

@@ -27,7 +27,7 @@ class Guarded(Protocol):
     file: File
     name: str
     size: int
-    is_settled: bool
+    is_checked: bool
     """Whether they have been checked, or found to have no CRC."""
 
     def stored_crc(self) -> int | None: ...
@@ -64,7 +64,7 @@ class _Tally:
         self.starts[first:last], self.stops[first:last], self.crcs[first:last] = [start], [stop], [crc]
 
 
-class Ledger:
+class CrcTracker:
     """One job's. It does nothing until `begin`."""
 
     def __init__(self) -> None:
@@ -103,9 +103,9 @@ class Ledger:
         stored = blob.stored_crc()
         with self._lock:
             self._tallies.pop(blob, None)
-            if blob.is_settled:
+            if blob.is_checked:
                 return
-            blob.is_settled = stored in (None, crc) or not self._raises
+            blob.is_checked = stored in (None, crc) or not self._raises
             self.bytes_without_crc += blob.size if stored is None else 0
         if stored not in (None, crc):
             self.report(blob.name, blob.file)
@@ -118,9 +118,9 @@ class Ledger:
 
     def complete(self, blob: Guarded) -> None:
         """Read whatever of the blob has not been, and check it."""
-        if not blob.is_settled and not (blob.size and blob.may_have_crc()):
+        if not blob.is_checked and not (blob.size and blob.may_have_crc()):
             self._settle(blob, 0)
-        if blob.is_settled:
+        if blob.is_checked:
             return
         with self._lock:
             tally = self._tallies.setdefault(blob, _Tally())

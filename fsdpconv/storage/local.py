@@ -7,7 +7,7 @@ import threading
 
 from fsdpconv.errors import ForbiddenError, SourceError
 from fsdpconv.storage.base import Place, SourceFile
-from fsdpconv.storage.crc import Ledger
+from fsdpconv.storage.crc import CrcTracker
 
 _LARGEST_READ = 1 << 30  # macOS refuses more than 2 GiB at once.
 
@@ -20,8 +20,8 @@ def _unreadable(path: str, error: OSError) -> SourceError:
 class LocalFiles:
     """The local files that one job reads. The first few stay open; the others are opened for each read."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, crcs: CrcTracker) -> None:
+        self.crcs = crcs
         self.files: dict[str, LocalFile] = {}
         self.lock = threading.Lock()
         self.room = min(os.sysconf("SC_OPEN_MAX") // 4, 4096) if hasattr(os, "sysconf") else 64
@@ -36,7 +36,7 @@ class LocalFile(SourceFile):
         except OSError as error:
             raise _unreadable(label, error) from error
         self.version = (self.status.st_size, self.status.st_mtime_ns, self.status.st_ctime_ns)
-        self.ledger, self.written_at = pool.ledger, self.status.st_mtime
+        self.crcs, self.written_at = pool.crcs, self.status.st_mtime
         self._descriptor = -1
         self._seek_lock = threading.Lock()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fsdpconv.locations import Location, PathLike, local_path
 from fsdpconv.storage.base import Place, SourceFile
-from fsdpconv.storage.crc import Ledger
+from fsdpconv.storage.crc import CrcTracker
 from fsdpconv.storage.local import LocalFiles, LocalPlace
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ class OpenFiles:
     """Hands out places, and remembers the files opened through them."""
 
     def __init__(self) -> None:
-        self.ledger = Ledger()
-        self._local = LocalFiles(self.ledger)
+        self.crcs = CrcTracker()
+        self._local = LocalFiles(self.crcs)
         self._remote: RemoteFiles | None = None
 
     def place(self, location: PathLike) -> Place:
@@ -28,7 +28,7 @@ class OpenFiles:
         if self._remote is None:
             from fsdpconv.storage.remote import RemoteFiles
 
-            self._remote = RemoteFiles(self.ledger)
+            self._remote = RemoteFiles(self.crcs)
         return self._remote.place(Location(location))
 
     @property

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fsdpconv.errors import SourceError
 from fsdpconv.locations import Location
 from fsdpconv.storage.base import Place, SourceFile
-from fsdpconv.storage.crc import Ledger
+from fsdpconv.storage.crc import CrcTracker
 from fsdpconv.storage.systems import System, connect
 
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "mtime")
@@ -23,8 +23,8 @@ _GLANCE = 64 << 10
 class RemoteFiles:
     """The remote files that one job has opened."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, crcs: CrcTracker) -> None:
+        self.crcs = crcs
         self.files: dict[str, RemoteFile] = {}
 
     def place(self, location: Location) -> RemotePlace:
@@ -44,8 +44,8 @@ class _Held(NamedTuple):
 class RemoteFile(SourceFile):
     remote = True
 
-    def __init__(self, place: RemotePlace, ledger: Ledger) -> None:
-        self.place, self.label, self.ledger = place, str(place), ledger
+    def __init__(self, place: RemotePlace, crcs: CrcTracker) -> None:
+        self.place, self.label, self.crcs = place, str(place), crcs
         info = place.info()
         if info is None or info.get("size") is None:
             raise SourceError(f"{place} is missing, or its server does not tell its size.")
@@ -153,7 +153,7 @@ class RemotePlace(Place):
     def open(self) -> RemoteFile:
         identity = self.identity()
         if identity not in self._pool.files:
-            self._pool.files[identity] = RemoteFile(self, self._pool.ledger)
+            self._pool.files[identity] = RemoteFile(self, self._pool.crcs)
         return self._pool.files[identity]
 
     def identity(self) -> str:

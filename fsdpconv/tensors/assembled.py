@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fsdpconv.errors import DamagedError
 from fsdpconv.tensors.boxes import Box, tiling_fault
 from fsdpconv.tensors.dtypes import DType
-from fsdpconv.tensors.lazy import BLOCK, CRUMB, LazyTensor, Shape, Stretch, Unreadable
+from fsdpconv.tensors.lazy import BLOCK, SMALL_CHUNK, LazyTensor, Shape, Stretch, Unreadable
 from fsdpconv.tensors.scanning import ZeroRuns
 from fsdpconv.tensors.stored import Leaf
 from fsdpconv.tensors.tiled import Tiled
@@ -38,8 +38,8 @@ class Assembled(LazyTensor):
     def inputs(self) -> Sequence[LazyTensor]:
         return [piece.tensor for piece in self.pieces]
 
-    def is_of_crumbs(self) -> bool:
-        is_small = self.nbytes <= CRUMB * len(self.pieces)
+    def has_small_chunks(self) -> bool:
+        is_small = self.nbytes <= SMALL_CHUNK * len(self.pieces)
         return is_small and all(isinstance(piece.tensor, Leaf) for piece in self.pieces)
 
     def _in_order(self) -> tuple[list[LazyTensor], list[int]]:

@@ -14,7 +14,7 @@ BLOCK = 2 << 20
 LARGE_BLOCK = 16 << 20
 HUGE_BLOCK = 96 << 20
 WHOLE = 1 << 62
-CRUMB = 12 << 10
+SMALL_CHUNK = 12 << 10
 Stretch = tuple["LazyTensor", int, int]
 """A tensor, and the start and count of a run of its elements."""
 
@@ -50,7 +50,7 @@ class LazyTensor:
         """The bytes to fill at a time: more than BLOCK where a fill has a high fixed cost; WHOLE if order matters."""
         return max([tensor.block_hint() for tensor in self.inputs()], default=BLOCK)
 
-    def is_of_crumbs(self) -> bool:
+    def has_small_chunks(self) -> bool:
         """Whether its inputs are small stored chunks, which `fill` checks anyway and `spot_check` would read again."""
         return False
 
@@ -120,7 +120,7 @@ def built(tensor: LazyTensor) -> LazyTensor:
     return tensor.kept
 
 
-class Outline(LazyTensor):
+class MetaTensor(LazyTensor):
     """A dtype and a shape without values, for working out what would become of a tensor."""
 
     __slots__ = ()
@@ -130,7 +130,7 @@ class Outline(LazyTensor):
 
 
 def reachable(
-    tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None, *, crumbs: bool = True
+    tensors: Iterable[LazyTensor], seen: set[LazyTensor] | None = None, *, small_chunks: bool = True
 ) -> Iterator[LazyTensor]:
     """The tensors and everything that they read, each once, except those already `seen`."""
     seen = set() if seen is None else seen
@@ -140,12 +140,12 @@ def reachable(
         if tensor not in seen:
             seen.add(tensor)
             yield tensor
-            if crumbs or not tensor.is_of_crumbs():
+            if small_chunks or not tensor.has_small_chunks():
                 pending += tensor.inputs()[::-1]
 
 
-def spot_check(tensors: Iterable[LazyTensor], *, crumbs: bool = True) -> None:
-    for tensor in reachable(tensors, crumbs=crumbs):
+def spot_check(tensors: Iterable[LazyTensor], *, small_chunks: bool = True) -> None:
+    for tensor in reachable(tensors, small_chunks=small_chunks):
         tensor.spot_check()
 
 

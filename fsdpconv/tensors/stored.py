@@ -15,12 +15,12 @@ from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE, LazyTensor, Shape, 
 class Blob:
     """The bytes of one storage. Several tensors may view it."""
 
-    __slots__ = ("crc", "file", "is_settled", "name", "size", "start")
+    __slots__ = ("crc", "file", "is_checked", "name", "size", "start")
 
     def __init__(self, file: File, start: int, size: int, crc: int | None = None, name: str = "") -> None:
         """`name` is that of a tensor in it."""
         self.file, self.start, self.size, self.crc, self.name = file, start, size, crc, name
-        self.is_settled = False
+        self.is_checked = False
 
     def locate(self) -> tuple[File, int]:
         """The file and offset of the first byte."""
@@ -42,8 +42,8 @@ class Blob:
     def read_into(self, offset: int, out: memoryview) -> None:
         file, first = self.locate()
         file.read_into(first + offset, out)
-        if file.ledger.is_on and not self.is_settled:
-            file.ledger.record(self, offset, out)
+        if file.crcs.is_on and not self.is_checked:
+            file.crcs.record(self, offset, out)
 
 
 class Leaf(LazyTensor):
@@ -61,9 +61,9 @@ class Leaf(LazyTensor):
         """Where these elements lie among the data's bytes, and how many those are; None if they are scattered."""
         return None
 
-    def is_settled(self) -> bool:
+    def is_checked(self) -> bool:
         """Whether its CRC has been checked, or found to be absent."""
-        return self.stored().blob.is_settled
+        return self.stored().blob.is_checked
 
 
 class Stored(Leaf):

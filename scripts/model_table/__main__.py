@@ -1,4 +1,4 @@
-"""Regenerate fsdpconv/fit/architectures.jsonl from the installed transformers.
+"""Regenerate fsdpconv/matching/architectures.jsonl and model/tokenizers.json from the installed transformers.
 
     python -m scripts.model_table [MODEL_TYPE ...]
 
@@ -16,7 +16,8 @@ os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO", OMP_NUM_THREADS="1")
 
 import transformers
 
-from fsdpconv.fit import table
+from fsdpconv.matching import table
+from fsdpconv.model.assets import tokenizer
 from scripts.model_table.entries import entry_for
 from scripts.model_table.tokenizers import tokenizer_files, tokenizer_of
 from scripts.model_table.types import MODEL_TYPES
@@ -37,12 +38,9 @@ def main(wanted):
     lines = {json.loads(line)[0]: line for line in table.PATH.read_text().splitlines()[1:]} if wanted else {}
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=20) as pool:
         lines |= pool.imap_unordered(line_for, wanted or MODEL_TYPES)
-    header = {
-        "version": table.FORMAT_VERSION,
-        "transformers": transformers.__version__,
-        "tokenizer_files": tokenizer_files(),
-        "tokenizer_of": tokenizer_of(),
-    }
+    tokenizers = {"files": tokenizer_files(), "class_of": tokenizer_of()}
+    tokenizer.TABLE.write_text(json.dumps(tokenizers, sort_keys=True) + "\n")
+    header = {"version": table.FORMAT_VERSION, "transformers": transformers.__version__}
     rows = [json.dumps(header), *(line for _, line in sorted(lines.items()) if line)]
     table.PATH.write_text("".join(f"{row}\n" for row in rows))
 

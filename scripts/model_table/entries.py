@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import transformers
 
-from fsdpconv.fit import observation
-from fsdpconv.fit.folding import fold_rules
+from fsdpconv.matching import observation
+from fsdpconv.matching.observation import fold_rules
 from fsdpconv.model.classes import classes_of, config_class_for
 from fsdpconv.model.meta import config_of
 from scripts.model_table import samples, tracing

@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from itertools import combinations
 
-from fsdpconv.fit.fields import Fields
-from fsdpconv.fit.formulas import NUMBERS, Unknown, evaluate
+from fsdpconv.matching.fields import Fields
+from fsdpconv.matching.formulas import NUMBERS, Unknown, evaluate
 from scripts.model_table.samples import list_lengths
 
 _NUMBERED_STEP = re.compile(r"([a-zA-Z_]*_|)([0-9]+)")

@@ -12,8 +12,8 @@ from itertools import product
 import torch
 from transformers.initialization import no_init_weights
 
-from fsdpconv.fit import observation
-from fsdpconv.fit.conversions import observe_conversions
+from fsdpconv.matching import observation
+from fsdpconv.matching.conversions import observe_conversions
 from fsdpconv.model.meta import config_of
 from scripts.model_table import tracing
 

@@ -9,9 +9,9 @@ import random
 from transformers.initialization import no_init_weights
 
 from fsdpconv.errors import Error
-from fsdpconv.fit import observation
-from fsdpconv.fit.expansion import describe
-from fsdpconv.fit.tried import ABSENT, exactly, kind_of, was_tried
+from fsdpconv.matching import observation
+from fsdpconv.matching.expansion import describe
+from fsdpconv.matching.tried import ABSENT, exactly, kind_of, was_tried
 from fsdpconv.model.config import Config
 from fsdpconv.model.meta import build_model
 from scripts.model_table import samples

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from fsdpconv.fit.tried import ABSENT, ANYTHING, TEXT, exactly, kind_of
+from fsdpconv.matching.tried import ABSENT, ANYTHING, TEXT, exactly, kind_of
 
 UNSET = object()
 """Stands for a field that config.json lacks."""

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 import fsdpconv
+from fsdpconv.checks.running.model import logits_of, streamed_model
+from fsdpconv.job import open_job
 from fsdpconv.notes import Notes
+from fsdpconv.options import parse_options
 from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.job import open_job
-from fsdpconv.pipeline.options import parse_options
-from fsdpconv.running.model import logits_of, streamed_model
 from fsdpconv.storage.open_files import OpenFiles
 from tests.support import zoo
 from tests.support.common import FIXTURES, IDS, load_strictly, logits, randomize, save_config, save_dcp
@@ -36,8 +36,8 @@ EXAMPLE = FIXTURES / "example"
     ],
 )
 def test_the_logits_are_from_pretraineds(name, monkeypatch):
-    monkeypatch.setattr("fsdpconv.running.model._KEPT_ELEMENTS", 0)
-    monkeypatch.setattr("fsdpconv.running.streamed._ELEMENTS_AT_ONCE", 200)
+    monkeypatch.setattr("fsdpconv.checks.running.model._KEPT_ELEMENTS", 0)
+    monkeypatch.setattr("fsdpconv.checks.running.streamed._ELEMENTS_AT_ONCE", 200)
     model = zoo.small_model(name)
     model.save_pretrained("expected")
     save_config(model)
@@ -51,7 +51,7 @@ def test_the_logits_are_from_pretraineds(name, monkeypatch):
 
 
 def test_weights_that_the_model_changes_in_place(monkeypatch):
-    monkeypatch.setattr("fsdpconv.running.model._KEPT_ELEMENTS", 0)
+    monkeypatch.setattr("fsdpconv.checks.running.model._KEPT_ELEMENTS", 0)
     config = transformers.RwkvConfig(vocab_size=37, hidden_size=16, num_hidden_layers=4, rescale_every=1)
     randomize(transformers.RwkvForCausalLM(config)).save_pretrained("model")
     with OpenFiles() as files:

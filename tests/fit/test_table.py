@@ -15,9 +15,10 @@ import torch
 import transformers
 
 import fsdpconv
-from fsdpconv.fit import table
-from fsdpconv.fit.authorities import InstalledTransformers
-from fsdpconv.model.hub_model import SMALL_FILES
+from fsdpconv.matching import table
+from fsdpconv.matching.sources import InstalledTransformers
+from fsdpconv.model.assets.tokenizer import known_tokenizers
+from fsdpconv.storage.hub import SMALL_FILES
 from scripts.model_table.samples import sections, with_few_layers
 from tests.support.common import ROOT
 
@@ -153,5 +154,5 @@ def test_the_most_trained_models_need_no_import(name):
 
 
 def test_every_declared_tokenizer_file_is_fetched_from_the_hub():
-    for name in {name for names in table.header()["tokenizer_files"].values() for name in names}:
+    for name in {name for names in known_tokenizers()["files"].values() for name in names}:
         assert any(fnmatch.fnmatch(name, pattern) for pattern in SMALL_FILES), name

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import fsdpconv
-from fsdpconv.fit import table
+from fsdpconv.matching import table
 from tests.support.common import (
     assert_same,
     edit_json,

@@ -231,8 +231,8 @@ def test_a_commit_is_tried_again(hub):
 @pytest.mark.parametrize(
     ("limit", "value", "sizes"),
     [
-        ("hub.upload._MOST_FILES", 6, ("1kB", "1MB")),
-        ("hub.upload._LARGEST_FILE", 9000, ("1MB", "4kB")),
+        ("writers.sinks.hub.upload._MOST_FILES", 6, ("1kB", "1MB")),
+        ("writers.sinks.hub.upload._LARGEST_FILE", 9000, ("1MB", "4kB")),
         ("limits.JSON_BYTES", 1500, ("1MB", "4kB")),
     ],
 )

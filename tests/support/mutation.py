@@ -62,7 +62,7 @@ class Target:
         try:
             with (
                 patch("fsdpconv.readers.dcp.format._WORTH_SCANNING", self._scanned_from),
-                patch("fsdpconv.fit.authorities.InstalledTransformers.classes", lambda self, config: []),
+                patch("fsdpconv.matching.sources.InstalledTransformers.classes", lambda self, config: []),
             ):
                 fsdpconv.inspect(self._folder / "ckpt", **self._options)
                 fsdpconv.convert(self._folder / "ckpt", self._folder / "out", threads=1, **self._options)

@@ -5,7 +5,7 @@ import re
 from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Join, Op
 from fsdpconv.names.rules import Rule, rule
-from fsdpconv.names.settings import Words, hold_settings
+from fsdpconv.names.settings import Words, validate_settings
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
 
 _EMBEDDING = "transformer.wte"
@@ -49,7 +49,7 @@ _PUBLISHED_FUSED = {
 
 
 def _rules(run: Run) -> list[Rule]:
-    hold_settings(run, Words("n_head", "n_query_groups", "head_size", "rope_base", "norm_eps", "vocab_size"))
+    validate_settings(run, Words("n_head", "n_query_groups", "head_size", "rope_base", "norm_eps", "vocab_size"))
     config = run.config
     names = _LAYERS[config.model_type]
     if config.fields.get("new_decoder_architecture") and config.number("num_ln_in_parallel_attn") != 1:

@@ -5,7 +5,7 @@ import re
 from fsdpconv.names.ops import Split, Unstack
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
-from fsdpconv.names.trainers.megatron_settings import hold_settings_against_config
+from fsdpconv.names.trainers.megatron_settings import validate_against_config
 
 _EMBEDDING = "embedding.word_embeddings"
 _DENSE = ("llama", "mistral", "qwen2", "qwen3")
@@ -35,7 +35,7 @@ _LATENT = {
 
 
 def _rules(run: Run) -> list[Rule]:
-    hold_settings_against_config(run)
+    validate_against_config(run)
     model_type = run.config.model_type
     is_latent = model_type == "deepseek_v3"
     norms = _NORMS | (_LATENT_NORMS if is_latent else _QK_NORMS)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fsdpconv.model.config import Config
-from fsdpconv.names.settings import Pair, Words, hold_settings, report_differences, unsupported
+from fsdpconv.names.settings import Pair, Words, report_differences, unsupported, validate_settings
 from fsdpconv.names.trainer import Attention, Run
 
 Settings = Mapping[str, Any]
@@ -36,7 +36,7 @@ _ROUTERS: dict[str, dict[str, Any]] = {
 }
 
 
-def hold_settings_against_config(run: Run) -> None:
+def validate_against_config(run: Run) -> None:
     settings, config = run.settings, run.config
     for name, is_supported in _support(settings, config):
         if not is_supported:
@@ -44,7 +44,7 @@ def hold_settings_against_config(run: Run) -> None:
     # Without that flag, num_query_groups has a default of 1 that is not used.
     groups = "num_query_groups" if settings.get("group_query_attention", True) else "num_attention_heads"
     epsilon = "norm_epsilon" if "norm_epsilon" in settings else "layernorm_epsilon"
-    hold_settings(run, Words("num_attention_heads", groups, "kv_channels", "rotary_base", epsilon, "vocab_size"))
+    validate_settings(run, Words("num_attention_heads", groups, "kv_channels", "rotary_base", epsilon, "vocab_size"))
     report_differences(_layers(settings, config), run)
     if config.model_type in _ROUTERS and (settings.get("num_experts") or settings.get("num_moe_experts")):
         report_differences(_router(settings, config), run)

@@ -3,7 +3,7 @@
 import re
 
 from fsdpconv.names.rules import Rule
-from fsdpconv.names.settings import Words, hold_settings
+from fsdpconv.names.settings import Words, validate_settings
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary
 from fsdpconv.tensors.lazy import LazyTensor
 
@@ -29,7 +29,7 @@ def top(run: Run, *heads: str) -> list[Rule]:
 
 
 def _rules(run: Run) -> list[Rule]:
-    hold_settings(run, Words("n_heads", "n_kv_heads", "head_dim", "rope_theta", "norm_eps"))
+    validate_settings(run, Words("n_heads", "n_kv_heads", "head_dim", "rope_theta", "norm_eps"))
     attention = Attention.of(run.config).apart((f"attention.w{letter}" for letter in "qkv"), paired=True)
     return [*top(run, "output", _TIED_HEAD), *layers("layers", LAYER + attention)]
 

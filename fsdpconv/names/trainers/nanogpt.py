@@ -4,7 +4,7 @@ import re
 
 from fsdpconv.names.ops import Transpose, ZeroBias
 from fsdpconv.names.rules import Rule, rule
-from fsdpconv.names.settings import Words, hold_settings
+from fsdpconv.names.settings import Words, validate_settings
 from fsdpconv.names.trainer import Run, Trainer, layers, vocabulary, without_padding
 from fsdpconv.tensors.lazy import LazyTensor
 
@@ -13,7 +13,7 @@ _MASK = re.compile(r"transformer\.h\.\d+\.attn\.bias")
 
 
 def _rules(run: Run) -> list[Rule]:
-    hold_settings(run, Words("n_head"))
+    validate_settings(run, Words("n_head"))
     has_biases = "transformer.ln_f.bias" in run.tensors
 
     def module(name: str, *ops: Transpose) -> list[Rule]:

@@ -5,7 +5,7 @@ import re
 from fsdpconv.errors import DamagedError
 from fsdpconv.names.ops import Shift
 from fsdpconv.names.rules import Rule, rule
-from fsdpconv.names.settings import Words, hold_settings, unsupported
+from fsdpconv.names.settings import Words, unsupported, validate_settings
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
 
 _LAYER = {
@@ -40,7 +40,7 @@ def _rules(run: Run) -> list[Rule]:
             f"The run's blocks are of the kind '{trained}', and {run.config.model_type}'s are '{block}', so the norms "
             "would be in other places. Check --model."
         )
-    hold_settings(run, Words("n_heads", "n_kv_heads", "head_dim", "theta"))
+    validate_settings(run, Words("n_heads", "n_kv_heads", "head_dim", "theta"))
     if run.settings.get("rope") == "mixed":
         raise unsupported("rope", "mixed")
     if run.settings.get("embed_scale") not in (None, 1) and run.config.model_type != "gemma3_text":

@@ -198,18 +198,18 @@ class ZipChunk(_Item):
             if self.length <= _LONGEST_PREFIX and self._fill_at_first_sight(out):
                 return
             self._resolve()
-        template, ledger = self._template, self.file.ledger
+        template, crcs = self._template, self.file.crcs
         if template is None or self._crc is None or len(out) != template.view.blob.size:
             self.stored().fill(start, out)
             return
         self.file.read_into(self.offset + len(template.prefix), out)
-        if ledger.is_on and self._crc != _CHECKED:
+        if crcs.is_on and self._crc != _CHECKED:
             if crc32(out) != self._crc:
-                ledger.report(self.name, self.file)
+                crcs.report(self.name, self.file)
             self._crc = _CHECKED
 
-    def is_settled(self) -> bool:
-        return self._crc == _CHECKED or super().is_settled()
+    def is_checked(self) -> bool:
+        return self._crc == _CHECKED or super().is_checked()
 
     def stored(self) -> Stored:
         if not (self._template or self._stored):

@@ -56,7 +56,7 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
         format, trained = _trained(model, folder, notes)
         stored = {name: model.tensor(each, name) for name, each in model.fields[_ROOT].items() if is_tensor(each)}
         if format == "deepspeed-zero" and not folder.is_stage_3:
-            _hold_against_model_file(trained, stored, folder, notes)
+            _compare_with_model_file(trained, stored, folder, notes)
         tensors = _completed(trained | _frozen(model, folder), stored, model, is_partitioned=folder.is_stage_3)
         others = {name: each for name, each in model.fields[_ROOT].items() if not is_tensor(each)}
     checkpoint = Checkpoint(
@@ -111,7 +111,7 @@ def _trained(model: StateFile, folder: TagFolder, notes: Notes) -> tuple[str, Te
     return "deepspeed-zero", partitions.cut(partitions.shapes_of(listed), found, where)
 
 
-def _hold_against_model_file(masters: Tensors, working: Tensors, folder: TagFolder, notes: Notes) -> None:
+def _compare_with_model_file(masters: Tensors, working: Tensors, folder: TagFolder, notes: Notes) -> None:
     agreeing, others = partitions.strangers(masters, working)
     advice = f"For the weights that the model had when it was saved, pass {folder.models[0]} as SRC."
     if agreeing and others:

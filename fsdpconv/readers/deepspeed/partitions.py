@@ -123,7 +123,7 @@ def _are_close(master: LazyTensor, copy: LazyTensor, start: int, count: int) -> 
 
 def cut(groups: Groups, partitions: Sequence[Partition], where: object) -> Tensors:
     if any(len(each.flats) != len(groups) for each in partitions):
-        raise _misfit(where, "they have another number of parameter groups")
+        raise _mismatch(where, "they have another number of parameter groups")
     cut_group = _cut_each_rank if partitions[0].is_stage_3 else _cut_joined
     tensors: Tensors = {}
     for number, shapes in enumerate(groups):
@@ -133,7 +133,7 @@ def cut(groups: Groups, partitions: Sequence[Partition], where: object) -> Tenso
     return tensors
 
 
-def _misfit(where: object, detail: str) -> DamagedError:
+def _mismatch(where: object, detail: str) -> DamagedError:
     return DamagedError(
         f"The optim_states files in {where} do not fit the param_shapes of its model_states: {detail}. They are from "
         "different runs, or the weights were offloaded to NVMe."
@@ -148,7 +148,7 @@ def _cut_joined(shapes: dict[str, Shape], partitions: Sequence[Partition], group
     # Old releases align the end for NCCL, and do not say so.
     padding = sum(sum(each.padding[group : group + 1]) for each in partitions) + 2 * len(partitions)
     if not needed - sum(gaps[-1:]) <= flat.numel <= needed + padding:
-        raise _misfit(where, f"group {group} has {flat.numel:,} elements, where {needed:,} are needed")
+        raise _mismatch(where, f"group {group} has {flat.numel:,} elements, where {needed:,} are needed")
     tensors: Tensors = {}
     position = 0
     for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
@@ -162,7 +162,7 @@ def _cut_each_rank(shapes: dict[str, Shape], partitions: Sequence[Partition], gr
     flats, world = [each.flats[group] for each in partitions], len(partitions)
     shares = [-(-math.prod(shape) // world) for shape in shapes.values()]
     if any(flat.numel != sum(shares) for flat in flats):
-        raise _misfit(where, f"group {group} has not {sum(shares):,} elements on every rank")
+        raise _mismatch(where, f"group {group} has not {sum(shares):,} elements on every rank")
     tensors: Tensors = {}
     position = 0
     for (name, shape), share in zip(shapes.items(), shares, strict=True):

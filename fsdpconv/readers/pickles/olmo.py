@@ -11,7 +11,7 @@ from fsdpconv.readers.wrappers import strip_wrappers
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import Piece, assemble
 from fsdpconv.tensors.copies import copies_of, merge_replicas
-from fsdpconv.tensors.lazy import Outline
+from fsdpconv.tensors.lazy import MetaTensor
 
 _DATA = "flat_param.data"
 _ADVICE = "Every rank's file is needed. If each node saved to its own disk, pass every node's folder as SRC."
@@ -22,20 +22,20 @@ def restore(checkpoint: Checkpoint) -> None:
     handles = [path[:-1] for path in checkpoint.tensors if path[:1] == ("modules",) and path[-1] == _DATA]
     if not handles:
         return
-    outlines: dict[str, Outline] = {}
+    meta_tensors: dict[str, MetaTensor] = {}
     pieces: dict[str, list[Piece]] = defaultdict(list)
     for handle in handles:
         module = checkpoint.values[(*handle[:2], "name")].load()
         for file, (rank, flat) in enumerate(copies_of(checkpoint.tensors.pop((*handle, _DATA)))):
             for name, shape, position, first, last in _stretches(_records(checkpoint, handle, file)):
                 name = strip_wrappers(module_path(module, name))
-                outlines[name] = Outline(flat.dtype, naturals(shape))
+                meta_tensors[name] = MetaTensor(flat.dtype, naturals(shape))
                 if last >= first:
                     position, first, count = naturals([position, first, last - first + 1])
                     pieces[name].append(Piece((first,), views.Slice(flat, position, (count,)), rank))
-    for name, outline in outlines.items():
-        whole = assemble(name, outline.dtype, (outline.numel,), merge_replicas(pieces[name]), _ADVICE)
-        checkpoint.tensors[name,] = views.Slice(whole, 0, outline.shape)
+    for name, meta_tensor in meta_tensors.items():
+        whole = assemble(name, meta_tensor.dtype, (meta_tensor.numel,), merge_replicas(pieces[name]), _ADVICE)
+        checkpoint.tensors[name,] = views.Slice(whole, 0, meta_tensor.shape)
 
 
 def _records(checkpoint: Checkpoint, handle: KeyPath, file: int) -> dict[str, Any]:

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from fsdpconv.codes import Code
+from fsdpconv.job import Job
+from fsdpconv.lora.settings import DIFFUSERS_FILE, DIFFUSERS_METADATA
+from fsdpconv.lora.split import PREFIX
 from fsdpconv.model.config import Library
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.text import some
-from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE, DIFFUSERS_METADATA
-from fsdpconv.transforms.lora.split import PREFIX
+from fsdpconv.weights import Weights
 from fsdpconv.writers.layouts.layout import DIFFUSERS_STEM, Layout
 from fsdpconv.writers.layouts.safetensors_files import one_file, shards_and_index
 from fsdpconv.writers.plan import PlannedFile

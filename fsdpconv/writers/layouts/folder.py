@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 
-from fsdpconv.companions.collection import is_companion
 from fsdpconv.errors import AmbiguousError, OutputError
-from fsdpconv.model import pipelines
-from fsdpconv.model.side_files import CONFIG
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Kind, Weights
+from fsdpconv.job import Job
+from fsdpconv.lora.settings import DIFFUSERS_FILE
+from fsdpconv.model import diffusers
+from fsdpconv.model.assets.collection import is_asset
+from fsdpconv.model.folders import CONFIG
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
-from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE
+from fsdpconv.weights import Kind, Weights
 from fsdpconv.writers.layouts.diffusers import DIFFUSERS
 from fsdpconv.writers.layouts.layout import ADAPTER_CONFIG, ENTRY_POINTS, is_weight_file
 from fsdpconv.writers.layouts.other_library import OTHER_LIBRARY
@@ -30,7 +30,7 @@ def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place | No
     files = layout.weight_files(weights, job, max_shard_size)
     if out and any(folder.identity() == out.identity() for folder in job.candidate.folders):
         return _into_own_folder(files, weights, job, out, existing)
-    if pipelines.INDEX in existing:
+    if diffusers.INDEX in existing:
         raise OutputError(f"OUT is {out}, a whole pipeline, and the result is one component. Name that one's folder.")
     if out and job.base and job.base.folder.identity() == out.identity():
         raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
@@ -41,7 +41,7 @@ def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place | No
 
 
 def _is_of_the_older_model(name: str) -> bool:
-    return is_weight_file(name) or is_companion(name)
+    return is_weight_file(name) or is_asset(name)
 
 
 def _into_own_folder(

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
-from fsdpconv.transforms.lora.settings import DIFFUSERS_FILE
+from fsdpconv.job import Job
+from fsdpconv.lora.settings import DIFFUSERS_FILE
+from fsdpconv.weights import Weights
 from fsdpconv.writers.plan import PlannedFile
 
 INDEX = "model.safetensors.index.json"

@@ -2,10 +2,10 @@
 
 import sys
 
-from fsdpconv.companions.other_library import is_surely_a_models
+from fsdpconv.job import Job
+from fsdpconv.model.assets.other_library import is_surely_a_models
 from fsdpconv.model.config import Library
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
+from fsdpconv.weights import Weights
 from fsdpconv.writers.layouts.layout import Layout
 from fsdpconv.writers.layouts.safetensors_files import shards_and_index
 from fsdpconv.writers.plan import PlannedFile

@@ -1,9 +1,9 @@
 """The folder that PeftModel.from_pretrained opens."""
 
 from fsdpconv import jsonfile
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Kind, Weights
-from fsdpconv.transforms.lora.adapter_config import adapter_config
+from fsdpconv.job import Job
+from fsdpconv.lora.adapter_config import adapter_config
+from fsdpconv.weights import Kind, Weights
 from fsdpconv.writers.layouts.diffusers import DIFFUSERS, lora_file, lora_prefix
 from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, Layout
 from fsdpconv.writers.layouts.safetensors_files import one_file

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from fsdpconv.pipeline.weights import Weights
 from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.weights import Weights
 from fsdpconv.writers.layouts.layout import SINGLE
 from fsdpconv.writers.layouts.safetensors_files import one_file
 from fsdpconv.writers.plan import PlannedFile

@@ -7,13 +7,13 @@ from typing import Any
 from fsdpconv.codes import Code
 from fsdpconv.containers.unpickler import kind_of
 from fsdpconv.notes import Notes
-from fsdpconv.pipeline.weights import Kind, Weights
 from fsdpconv.readers.checkpoint import KeyPath, dotted, nested
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.dtypes import BY_TORCH, DType
 from fsdpconv.tensors.lazy import LazyTensor
 from fsdpconv.tensors.stored import storage_key
 from fsdpconv.text import some
+from fsdpconv.weights import Kind, Weights
 from fsdpconv.writers.layouts.zip_archive import zip_segments
 from fsdpconv.writers.plan import Plan, PlannedFile
 

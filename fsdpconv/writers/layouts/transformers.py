@@ -1,7 +1,7 @@
 """The folder that transformers' from_pretrained opens."""
 
-from fsdpconv.pipeline.job import Job
-from fsdpconv.pipeline.weights import Weights
+from fsdpconv.job import Job
+from fsdpconv.weights import Weights
 from fsdpconv.writers.layouts.layout import Layout
 from fsdpconv.writers.layouts.safetensors_files import shards_and_index
 from fsdpconv.writers.layouts.sentence_transformers import split_modules

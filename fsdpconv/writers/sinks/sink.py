@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Terms:
+class SinkOptions:
     """How a plan is to be written."""
 
     fingerprint: str
@@ -42,7 +42,7 @@ class Sink(Protocol):
 
     label: str
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """For a dry run: refuse what a real one would refuse before it writes."""
 
     def opened(self) -> AbstractContextManager[bool]:
@@ -63,11 +63,11 @@ class Sink(Protocol):
         """Makes the files OUT, with the entry points last, if every worker has provided its share."""
 
 
-def deliver(plan: Plan, sink: Sink, notes: Notes, vouch: Callable[[], None]) -> Outcome:
-    """`vouch` is asked once a share is written, before that counts as done, and can stop it."""
+def deliver(plan: Plan, sink: Sink, notes: Notes, verify_source: Callable[[], None]) -> Outcome:
+    """`verify_source` is asked once a share is written, before that counts as done, and can stop it."""
     with sink.opened() as has_work:
         if not has_work:
-            vouch()
+            verify_source()
             notes.tell(f"{sink.label} already holds exactly this result.")
             return Outcome(complete=True)
         for share in sink.shares():
@@ -77,5 +77,5 @@ def deliver(plan: Plan, sink: Sink, notes: Notes, vouch: Callable[[], None]) -> 
             sink.expect(todo)
             for file in todo:
                 sink.write(file)
-            vouch()
+            verify_source()
         return sink.commit()

@@ -13,32 +13,34 @@ from fsdpconv.writers.sinks.local.destination import Destination
 from fsdpconv.writers.sinks.local.files import Digest, is_copy_of, reads_back, write_file
 from fsdpconv.writers.sinks.local.interrupts import uninterrupted
 from fsdpconv.writers.sinks.local.staging import Staging
-from fsdpconv.writers.sinks.sink import Outcome, Terms
+from fsdpconv.writers.sinks.sink import Outcome, SinkOptions
 
 _ATTEMPTS = 3
 
 
 class LocalSink:
-    def __init__(self, destination: Destination, plan: Plan, terms: Terms, pool: ThreadPool, notes: Notes) -> None:
+    def __init__(
+        self, destination: Destination, plan: Plan, options: SinkOptions, pool: ThreadPool, notes: Notes
+    ) -> None:
         self.label = destination.label
-        self._destination, self._plan, self._terms, self._pool, self._notes = destination, plan, terms, pool, notes
+        self._destination, self._plan, self._options, self._pool, self._notes = destination, plan, options, pool, notes
         self._staging = self._new_staging()
-        self._keep = terms.continues
+        self._keep = options.continues
         self._awaited: list[int] = []
         self._is_last = False
         self._in_hand: list[PlannedFile] = []
 
     def _new_staging(self) -> Staging:
-        return Staging(self._destination, self._plan, self._terms)
+        return Staging(self._destination, self._plan, self._options)
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         with disk.writing(self.label):
-            if self._terms.continues and self._holds_result():
+            if self._options.continues and self._holds_result():
                 self._notes.tell(f"{self.label} already holds exactly this result.")
                 return
             self._admit()
-            share = self._plan.share(self._terms.part)
-            kept = [file for file in share if self._terms.continues and (self._staging.files / file.name).exists()]
+            share = self._plan.share(self._options.part)
+            kept = [file for file in share if self._options.continues and (self._staging.files / file.name).exists()]
             disk.require_space(self._destination.path, sum(file.size for file in share if file not in kept))
 
     @contextmanager
@@ -56,7 +58,7 @@ class LocalSink:
     def _open(self) -> bool:
         for _ in range(_ATTEMPTS):
             self._staging = self._new_staging()
-            if self._terms.continues and self._holds_result():
+            if self._options.continues and self._holds_result():
                 self._adopt_result()
                 return False
             if self._open_staging():
@@ -64,7 +66,7 @@ class LocalSink:
         raise OutputError(f"Other runs keep changing {self.label}. Wait for them, then run again.")
 
     def _admit(self) -> None:
-        if not (self._terms.continues and self._staging.is_committing()):
+        if not (self._options.continues and self._staging.is_committing()):
             self._destination.admit(self._plan)
 
     def _open_staging(self) -> bool:
@@ -73,14 +75,14 @@ class LocalSink:
         self._admit()
         try:
             with uninterrupted():
-                self._staging.open(resume=self._terms.continues)
+                self._staging.open(resume=self._options.continues)
         except FileNotFoundError:
             self._close(keep=self._keep)
             return False
         if self._destination.path.exists() != existed:
             self._close(keep=False)
             return False
-        if self._terms.resume and self._staging.discarded:
+        if self._options.resume and self._staging.discarded:
             self._notes.report(
                 Code.RESTARTED, "The source or the options changed since the interrupted run, so it starts again."
             )
@@ -88,7 +90,7 @@ class LocalSink:
 
     def _close(self, *, keep: bool) -> None:
         with uninterrupted():
-            self._staging.close(keep=keep and (self._terms.part.of > 1 or self._staging.has_progress()))
+            self._staging.close(keep=keep and (self._options.part.of > 1 or self._staging.has_progress()))
 
     def _holds_result(self) -> bool:
         """A worker that is run again may find that the others have finished the job."""
@@ -99,12 +101,12 @@ class LocalSink:
         return all(is_copy_of(file, out.folder / file.name, self._pool.unwatched()) for file in smallest_first)
 
     def _adopt_result(self) -> None:
-        if self._terms.fsync:
+        if self._options.fsync:
             disk.flush_all(self._destination.folder, self._plan.names)
         self._staging.discard_if_idle()
 
     def shares(self) -> Iterator[list[PlannedFile]]:
-        staging, own = self._staging, self._terms.part
+        staging, own = self._staging, self._options.part
         yield from self._share(own)
         self._awaited = staging.awaited()
         self._is_last = not self._awaited and staging.become_committer()
@@ -115,21 +117,21 @@ class LocalSink:
 
     def _share(self, part: Part) -> Iterator[list[PlannedFile]]:
         staging = self._staging
-        if part.of > 1 and staging.is_done(part.number, verified=self._terms.read_back):
+        if part.of > 1 and staging.is_done(part.number, verified=self._options.read_back):
             return
         if staging.files.exists():  # Otherwise the commit has begun.
             staging.mark_begun(part.number)
             self._in_hand = self._plan.share(part)
             yield self._in_hand
-        staging.mark_done(part.number, verified=self._terms.read_back)
+        staging.mark_done(part.number, verified=self._options.read_back)
 
     def has(self, file: PlannedFile) -> bool:
         staging, path = self._staging, self._staging.files / file.name
         if file.data is not None or not path.exists() or path.stat().st_size != file.size:
             return False
-        if self._terms.fsync:
+        if self._options.fsync:
             disk.flush(path)
-        if staging.trusted and not self._terms.read_back and not staging.damage_mark(file.name).exists():
+        if staging.trusted and not self._options.read_back and not staging.damage_mark(file.name).exists():
             return True
         return is_copy_of(file, path, self._pool.unwatched())
 
@@ -139,20 +141,20 @@ class LocalSink:
             self._staging.remove_attempts(file.name)
         needed = sum(file.size for file in streamed)
         disk.require_space(self._staging.root, needed)
-        self._pool.expect(2 * needed if self._terms.read_back else needed)
+        self._pool.expect(2 * needed if self._options.read_back else needed)
 
     def write(self, file: PlannedFile) -> None:
-        terms, temporary = self._terms, self._staging.temporary(file.name)
+        options, temporary = self._options, self._staging.temporary(file.name)
         try:
             digest: Digest = []
-            write_file(file, temporary, self._pool, digest if terms.read_back else None)
-            if terms.fsync or terms.read_back:
-                disk.flush(temporary, evict=terms.read_back)
-            if terms.read_back and not reads_back(temporary, digest, self._pool):
+            write_file(file, temporary, self._pool, digest if options.read_back else None)
+            if options.fsync or options.read_back:
+                disk.flush(temporary, evict=options.read_back)
+            if options.read_back and not reads_back(temporary, digest, self._pool):
                 raise OutputError(
                     f"{file.name} reads back differently from what was written. Suspect the disk or the memory."
                 )
-            if terms.has_seen_damage():
+            if options.has_seen_damage():
                 self._staging.damage_mark(file.name).touch()
             self._staging.accept(temporary, file.name)
         finally:
@@ -167,6 +169,6 @@ class LocalSink:
         if not self._is_last:
             return Outcome(complete=False, awaited=self._awaited)
         with uninterrupted():
-            committed = staging.commit(durable=self._terms.fsync)
+            committed = staging.commit(durable=self._options.fsync)
             self._keep = not committed
         return Outcome(committed)

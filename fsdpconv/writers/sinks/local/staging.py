@@ -30,7 +30,7 @@ from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.destination import STAGING, Destination
 from fsdpconv.writers.sinks.local.files import is_copy_of
 from fsdpconv.writers.sinks.local.lock import Lock
-from fsdpconv.writers.sinks.sink import Terms
+from fsdpconv.writers.sinks.sink import SinkOptions
 
 FORMAT_VERSION = 1
 _STATE = "state.json"
@@ -86,9 +86,9 @@ def discard_abandoned(folder: Path, run: str, wanted: Collection[str]) -> None:
 
 
 class Staging:
-    def __init__(self, destination: Destination, plan: Plan, terms: Terms) -> None:
-        self._destination, self._plan, self._terms = destination, plan, terms
-        self._fingerprint, self._parts = terms.fingerprint, terms.part.of
+    def __init__(self, destination: Destination, plan: Plan, options: SinkOptions) -> None:
+        self._destination, self._plan, self._options = destination, plan, options
+        self._fingerprint, self._parts = options.fingerprint, options.part.of
         self.root = _root_for(destination.path)
         self.work = self.root / f"{self._fingerprint}-of-{self._parts}"
         self.files = self.work / "files"
@@ -196,7 +196,7 @@ class Staging:
         """By rename, so that of several workers one makes the folder and none sees it half made."""
         draft = self.root / f"{os.urandom(6).hex()}.draft"
         (draft / "files").mkdir(parents=True)
-        _write_state(draft, boot=disk.boot_id(), flushed=self._terms.fsync, run=self._terms.run)
+        _write_state(draft, boot=disk.boot_id(), flushed=self._options.fsync, run=self._options.run)
         try:
             os.rename(draft, self.work)
         except OSError:

@@ -18,9 +18,9 @@ from functools import partial
 
 from zlib_ng.zlib_ng import crc32
 
-from fsdpconv.companions.collection import is_companion
-from fsdpconv.companions.tokenizer import TEMPLATE_FOLDER
 from fsdpconv.errors import DamagedError, OutputError, UnsupportedError
+from fsdpconv.model.assets.collection import is_asset
+from fsdpconv.model.assets.tokenizer import TEMPLATE_FOLDER
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.writers.layouts.layout import ENTRY_POINTS, is_weight_file
@@ -29,7 +29,7 @@ from fsdpconv.writers.sinks.local.destination import STAGING
 from fsdpconv.writers.sinks.local.files import Digest
 from fsdpconv.writers.sinks.remote.folder import FRESH, RemoteFolder
 from fsdpconv.writers.sinks.remote.uploads import Upload
-from fsdpconv.writers.sinks.sink import Outcome, Terms
+from fsdpconv.writers.sinks.sink import Outcome, SinkOptions
 from fsdpconv.writers.streaming import has_contents, stream
 
 _BEGUN = "begun"
@@ -42,16 +42,16 @@ def discard_abandoned(folder: RemoteFolder, run: str, notes: Notes) -> None:
         if {FRESH, f"run-{run}"} <= set(folder.names_in(STAGING)) and not set(names) & set(ENTRY_POINTS):
             folder.abort_uploads(is_weight_file, notes)
             for name in names:
-                if is_weight_file(name) or is_companion(name):
+                if is_weight_file(name) or is_asset(name):
                     folder.remove(name)
             folder.remove_folder(STAGING)
 
 
 class RemoteSink:
-    def __init__(self, folder: RemoteFolder, plan: Plan, terms: Terms, pool: ThreadPool, notes: Notes) -> None:
+    def __init__(self, folder: RemoteFolder, plan: Plan, options: SinkOptions, pool: ThreadPool, notes: Notes) -> None:
         self.label = folder.label
-        self._folder, self._plan, self._terms, self._pool, self._notes = folder, plan, terms, pool, notes
-        self._work = f"{STAGING}/v1-{terms.fingerprint}-of-{terms.part.of}"
+        self._folder, self._plan, self._options, self._pool, self._notes = folder, plan, options, pool, notes
+        self._work = f"{STAGING}/v1-{options.fingerprint}-of-{options.part.of}"
         # A streamed file that makes the folder load can be published only by the process that has uploaded it.
         self._is_for_one = any(file.name in plan.entry_points for file in plan.streamed)
         self._holds_back = folder.only_file is not None
@@ -60,8 +60,8 @@ class RemoteSink:
         self._published: list[str] = []
         self._in_hand: list[PlannedFile] = []
 
-    def rehearse(self) -> None:
-        if not (self._terms.continues and self._holds_result()):
+    def dry_run(self) -> None:
+        if not (self._options.continues and self._holds_result()):
             self._admit()
 
     def _admit(self) -> None:
@@ -79,7 +79,7 @@ class RemoteSink:
     @contextmanager
     def opened(self) -> Iterator[bool]:
         with self._folder.writing():
-            if self._terms.continues and self._holds_result():
+            if self._options.continues and self._holds_result():
                 self._tidy()
                 yield False
                 return
@@ -99,13 +99,13 @@ class RemoteSink:
                         upload.discard()
 
     def _begin(self) -> None:
-        folder, is_alone = self._folder, self._terms.part.of == 1
-        own = {file.name for file in self._share_of(self._terms.part)}
+        folder, is_alone = self._folder, self._options.part.of == 1
+        own = {file.name for file in self._share_of(self._options.part)}
         folder.abort_uploads(lambda name: name in own or (is_alone and self._plan.replaces(name)), self._notes)
         if folder.only_file:
             return
         for other in folder.names_in(STAGING):
-            if other.startswith("v1-") and (f"{STAGING}/{other}" != self._work or not self._terms.continues):
+            if other.startswith("v1-") and (f"{STAGING}/{other}" != self._work or not self._options.continues):
                 # Some stores go on listing the folder of a finished conversion, though it is empty.
                 if not is_alone and not other.endswith("-of-1") and folder.names_in(f"{STAGING}/{other}"):
                     raise OutputError(
@@ -115,8 +115,8 @@ class RemoteSink:
                 folder.remove_folder(f"{STAGING}/{other}")
         if not folder.entries():
             folder.put(f"{STAGING}/{FRESH}", b"")
-        if self._terms.run:
-            folder.put(f"{STAGING}/run-{self._terms.run}", b"")
+        if self._options.run:
+            folder.put(f"{STAGING}/run-{self._options.run}", b"")
         loading = [name for name in self._outgoing() if name in self._plan.entry_points]
         self._holds_back = bool(loading) and (is_alone or self._is_for_one)
         for name in () if self._holds_back else loading:
@@ -130,7 +130,7 @@ class RemoteSink:
         return [file for file in self._plan.share(part) if file.data is None]
 
     def shares(self) -> Iterator[list[PlannedFile]]:
-        part = self._terms.part
+        part = self._options.part
         self._in_hand = self._share_of(part)
         yield self._in_hand
         if part.of > 1 and not self._is_for_one:
@@ -138,11 +138,11 @@ class RemoteSink:
             self._marks = self._folder.names_in(self._work)
             if not self._awaited():  # The last answers for the shares that nobody has vouched for.
                 others = [file for file in self._plan.streamed if file not in self._in_hand]
-                if doubted := [file for file in others if self._is_marked(file) and not self._is_vouched_for(file)]:
+                if doubted := [file for file in others if self._is_marked(file) and not self._is_trusted(file)]:
                     yield doubted
 
     def _awaited(self) -> list[int]:
-        part = self._terms.part
+        part = self._options.part
         if self._is_for_one or part.of == 1:
             return [0] if part.number else []
         return [number for number in range(part.of) if f"done-{number}" not in self._marks]
@@ -153,14 +153,14 @@ class RemoteSink:
     def _is_marked(self, file: PlannedFile, suffix: str = "") -> bool:
         return self._mark(file, suffix).rpartition("/")[2] in self._marks
 
-    def _is_vouched_for(self, file: PlannedFile) -> bool:
+    def _is_trusted(self, file: PlannedFile) -> bool:
         """Otherwise it is compared with the source, whose values are judged on the way. 0.2.0 judged none."""
-        return self._is_marked(file, ".sound") and (not self._terms.read_back or self._is_marked(file, ".verified"))
+        return self._is_marked(file, ".sound") and (not self._options.read_back or self._is_marked(file, ".verified"))
 
     def has(self, file: PlannedFile) -> bool:
         if not self._is_marked(file) or self._folder.size_of(file.name) != file.size:
             return False
-        is_in_doubt = not self._is_vouched_for(file)
+        is_in_doubt = not self._is_trusted(file)
         return not is_in_doubt or self._is_copy_of(file)
 
     def expect(self, files: Sequence[PlannedFile]) -> None:
@@ -170,7 +170,7 @@ class RemoteSink:
         upload, digest = self._held[file.name] = self._folder.begin(file), Digest()
 
         def send(offset: int, block: memoryview) -> None:
-            if self._terms.read_back:
+            if self._options.read_back:
                 digest.append((offset, len(block), crc32(block)))
             upload.write(block)
 
@@ -180,8 +180,8 @@ class RemoteSink:
             self._publish(file.name)
             self._published.append(file.name)
             suffixes = {
-                ".sound": not self._terms.has_seen_damage(),
-                ".verified": self._terms.read_back,
+                ".sound": not self._options.has_seen_damage(),
+                ".verified": self._options.read_back,
                 "": True,
             }
             for suffix in filter(suffixes.get, suffixes):

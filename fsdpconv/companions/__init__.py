@@ -1,1 +1,0 @@
-"""The files besides the weights that make a folder run, and where each comes from."""

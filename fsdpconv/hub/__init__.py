@@ -1,1 +1,0 @@
-"""Publishing a folder on the Hugging Face Hub."""

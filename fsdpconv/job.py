@@ -1,0 +1,134 @@
+"""What stays the same through a job's steps: the options, and the checkpoint and base model that they name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fsdpconv.codes import Code
+from fsdpconv.errors import Error, UsageError
+from fsdpconv.model import diffusers
+from fsdpconv.model.base_model import BaseModel, find_base, source_place
+from fsdpconv.model.config import Config
+from fsdpconv.model.folders import Folder, find_config, home_of, search_path
+from fsdpconv.model.trainer_signs import trainer_of
+from fsdpconv.notes import Notes
+from fsdpconv.options import Options, Sources, source_list
+from fsdpconv.readers.checkpoint import Checkpoint
+from fsdpconv.readers.finding.locate import locate
+from fsdpconv.readers.finding.runs import Entry
+from fsdpconv.readers.finding.steps import Run, chosen_step
+from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.subtrees import select
+from fsdpconv.storage.base import Place
+from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.tensors.lazy import Tensors
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    open_files: OpenFiles
+    notes: Notes
+    candidate: Candidate
+    checkpoint: Checkpoint
+    versions: tuple[str, ...]
+    """Of the checkpoint's files only: each machine has its own copy of the Hub cache, with its own timestamps."""
+    run_folders: tuple[Place, ...] = ()
+    """For a step of a run: the folders above it, up to the run's own."""
+    reads_weights: bool = True
+    """False for a job that must decide what it can from metadata and headers alone."""
+    will_copy: bool = False
+    """Whether every tensor is sure to be read, so that damage cannot go unseen."""
+    probes_everywhere: bool = False
+    """Whether every layer is searched for damage that would be in all of them."""
+
+    @cached_property
+    def base(self) -> BaseModel | None:
+        """Not looked up until a step needs it, since that may take the network."""
+        if self.options.model is None:
+            return None
+        base = find_base(self.options.model, self.open_files)
+        if diffusers.is_pipeline(base.folder):
+            stored = select(self.checkpoint, self.options.key, self.candidate, Notes(quiet=True)).named()
+            base = diffusers.component_for(base, stored)
+            self.notes.tell(
+                f"The checkpoint is of the pipeline's {base.subfolder}, so the result stands for that folder."
+            )
+        return base
+
+    @cached_property
+    def folders(self) -> list[Folder]:
+        return search_path(self.candidate, self.run_folders, self.base)
+
+    @cached_property
+    def base_config(self) -> Config | None:
+        return find_config([folder for folder in self.folders if not folder.beside_checkpoint])
+
+    @property
+    def is_in_pipeline(self) -> bool:
+        """Whether the base model is one component of a diffusers pipeline."""
+        return self.base is not None and diffusers.is_pipeline(self.base.folder.parent)
+
+    @cached_property
+    def tokenizer(self) -> Folder | None:
+        """What --tokenizer names."""
+        name = self.options.tokenizer
+        if name is None:
+            return None
+        return Folder(find_base(name, self.open_files, "--tokenizer").folder, name, beside_checkpoint=False)
+
+    @cached_property
+    def saved_by(self) -> str | None:
+        """The trainer that the files look like."""
+        return trainer_of(self.candidate, self.checkpoint, self.folders)
+
+    def base_tensors(self) -> Tensors:
+        """For comparing with, where the job can do without them."""
+        try:
+            return self.base.tensors if self.base else {}
+        except Error as error:
+            self.notes.report(Code.UNCHECKED, f"The weights of --model could not be used to check the names: {error}")
+            return {}
+
+    def home_of(self, config: Config) -> Folder | None:
+        return None if config.is_embedded else home_of(config, self.folders)
+
+    def begin_checking(self) -> None:
+        """From here on, what is read is held against its stored CRCs."""
+        if not self.options.no_crc:
+            self.open_files.crcs.begin()
+
+
+def open_job(sources: Sources, options: Options, open_files: OpenFiles, notes: Notes, out: str | None = None) -> Job:
+    """Locate the checkpoint, and read its metadata. An earlier result in `out` is not taken for it."""
+    paths = source_list(sources)
+    if options.step == "all":
+        raise UsageError("--step all is for to-safetensors and inspect. Choose one with --step latest or --step N.")
+    if options.step is not None:
+        run = Run.at(paths, options.key, out)
+        if step := chosen_step(run, options.step, open_files, notes):
+            return open_step(run, step, options, open_files, notes, out)
+    return _open_at([source_place(path, open_files) for path in paths], options, open_files, notes, out)
+
+
+def open_step(
+    run: Run, step: Entry, options: Options, open_files: OpenFiles, notes: Notes, out: str | None = None
+) -> Job:
+    job = _open_at(run.places(step, open_files), options, open_files, notes, out, is_step=True)
+    return replace(job, run_folders=tuple(run.folders_above(step, open_files)))
+
+
+def _open_at(
+    places: list[Place],
+    options: Options,
+    open_files: OpenFiles,
+    notes: Notes,
+    out: str | None,
+    *,
+    is_step: bool = False,
+) -> Job:
+    candidate = locate(places, notes, options.key, open_files.place(out) if out else None, is_step=is_step)
+    checkpoint = candidate.read(notes)
+    versions = tuple(sorted(repr(file.version) for file in open_files.files))
+    return Job(options, open_files, notes, candidate, checkpoint, versions)

@@ -1,1 +1,0 @@
-"""Maps from named lazy tensors to named lazy tensors."""

@@ -1,0 +1,1 @@
+"""A repository on the Hugging Face Hub, written in one commit."""
