@@ -1,17 +1,25 @@
-"""What stays the same through a job's steps: the options, and the checkpoint and base model that they name."""
+"""What stays the same through a job's stages: the options, and the checkpoint and base model that they name."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fsdpconv.codes import Code
-from fsdpconv.errors import Error, UsageError
+from fsdpconv.errors import Error, SourceError, UsageError
+from fsdpconv.flat.layout import FlatLayout
+from fsdpconv.flat.layout_sources import load_layout
+from fsdpconv.flat.units import Unit, find_units
+from fsdpconv.matching.matcher import Matcher
+from fsdpconv.matching.sources import BaseHeaders, InstalledTransformers
 from fsdpconv.model import diffusers
+from fsdpconv.model.assets.tokenizer import token_count, tokenizer_home
 from fsdpconv.model.base_model import BaseModel, find_base, source_place
 from fsdpconv.model.config import Config
 from fsdpconv.model.folders import Folder, find_config, home_of, search_path
-from fsdpconv.model.trainer_signs import trainer_of
+from fsdpconv.model.quantization import quantized_modules
+from fsdpconv.names.saved_files import SavedFiles
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options, Sources, source_list
 from fsdpconv.readers.checkpoint import Checkpoint
@@ -19,9 +27,11 @@ from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.finding.runs import Entry
 from fsdpconv.readers.finding.steps import Run, chosen_step
 from fsdpconv.readers.format import Candidate
-from fsdpconv.readers.subtrees import select
+from fsdpconv.readers.subtrees import Selection, select
+from fsdpconv.readers.wrappers import unwrapped
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.tensors.copies import mark_as_beside_shards
 from fsdpconv.tensors.lazy import Tensors
 
 
@@ -44,14 +54,41 @@ class Job:
     """Whether every layer is searched for damage that would be in all of them."""
 
     @cached_property
+    def selection(self) -> Selection:
+        """The sub-tree of the checkpoint that --key names, or else its weights."""
+        return select(self.checkpoint, self.options.key, self.candidate, self.notes)
+
+    @cached_property
+    def flat_units(self) -> Mapping[str, Unit]:
+        """FSDP1's flat parameters, by their names in `stored_tensors`."""
+        return {} if self.selection.is_training_state else find_units(self._unwrapped, self.checkpoint)
+
+    @cached_property
+    def stored_tensors(self) -> Tensors:
+        """Those of the selection, without wrappers' names and with each flat parameter's slices joined."""
+        if not self.flat_units:
+            return self._unwrapped
+        mark_as_beside_shards(self._unwrapped.values())
+        return self._unwrapped | {name: unit.flat for name, unit in self.flat_units.items()}
+
+    @cached_property
+    def _unwrapped(self) -> Tensors:
+        named = self.selection.named()
+        return named if self.selection.is_training_state else unwrapped(named)
+
+    @cached_property
+    def given_layout(self) -> FlatLayout | None:
+        """What --layout names."""
+        return load_layout(self.options.layout, self.open_files) if self.options.layout else None
+
+    @cached_property
     def base(self) -> BaseModel | None:
-        """Not looked up until a step needs it, since that may take the network."""
+        """Not looked up until a stage needs it, since that may take the network."""
         if self.options.model is None:
             return None
         base = find_base(self.options.model, self.open_files)
         if diffusers.is_pipeline(base.folder):
-            stored = select(self.checkpoint, self.options.key, self.candidate, Notes(quiet=True)).named()
-            base = diffusers.component_for(base, stored)
+            base = diffusers.component_for(base, self.selection.named())
             self.notes.tell(
                 f"The checkpoint is of the pipeline's {base.subfolder}, so the result stands for that folder."
             )
@@ -79,9 +116,18 @@ class Job:
         return Folder(find_base(name, self.open_files, "--tokenizer").folder, name, beside_checkpoint=False)
 
     @cached_property
-    def saved_by(self) -> str | None:
-        """The trainer that the files look like."""
-        return trainer_of(self.candidate, self.checkpoint, self.folders)
+    def tokenizer_home(self) -> Folder | None:
+        """The folder that the result's tokenizer comes from."""
+        return tokenizer_home([self.tokenizer] if self.tokenizer else self.folders)
+
+    @cached_property
+    def token_count(self) -> int | None:
+        """A large vocabulary is slow to parse, so ask only where it decides something."""
+        return token_count(self.tokenizer_home) if self.tokenizer_home else None
+
+    @cached_property
+    def saved_files(self) -> SavedFiles:
+        return SavedFiles(self.candidate, self.checkpoint, self.folders)
 
     def base_tensors(self) -> Tensors:
         """For comparing with, where the job can do without them."""
@@ -90,6 +136,25 @@ class Job:
         except Error as error:
             self.notes.report(Code.UNCHECKED, f"The weights of --model could not be used to check the names: {error}")
             return {}
+
+    def require_base(self, purpose: str) -> BaseModel:
+        """Whoever takes values from it must add its identity to the result's fingerprint."""
+        if self.base is None:
+            raise SourceError(f"{purpose} needs the base model's weights: name the base model with --model.")
+        if not self.base.tensors:
+            raise SourceError(f"{purpose} needs the base model's weights: --model {self.base.name} has no weights.")
+        return self.base
+
+    def matcher(self, config: Config | None) -> Matcher | None:
+        """None if there is neither a config nor a base model with weights."""
+        base = self.base_tensors()
+        if config is None and not base:
+            return None
+        config = config or Config({}, {}, str(self.options.model), beside_checkpoint=False)
+        transformers = InstalledTransformers(self.home_of(config), trust_remote_code=self.options.trust_remote_code)
+        is_plain = base and not quantized_modules(base)
+        headers = BaseHeaders(base, self.base.name, self.base_config) if self.base and is_plain else None
+        return Matcher(config, transformers, base, self.base_config, headers)
 
     def home_of(self, config: Config) -> Folder | None:
         return None if config.is_embedded else home_of(config, self.folders)

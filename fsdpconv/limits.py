@@ -19,6 +19,7 @@ SETS = 500_000  # And one more for every 64 bytes.
 KEY_ITEMS = 4_000_000
 NAME_LENGTH = 4096
 STACKED = 1 << 14
+EXPERT_TENSORS = 1_000_000  # Kimi K2 has 140,000 with their scales.
 EXPANDED_BYTES = 256 << 20
 
 

@@ -1,11 +1,11 @@
-"""The options of every job that reads."""
+"""The options of every job that reads a checkpoint. `Options` declares them, for Python and for the command line."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
@@ -13,19 +13,142 @@ from fsdpconv.locations import Location, PathLike
 from fsdpconv.model.config import parse_setting
 from fsdpconv.names.patterns import parse_rename
 from fsdpconv.names.recognition import TRAINER_OPTIONS
-from fsdpconv.pipeline.casting import parse_dtype
 from fsdpconv.problems import Policy, parse_allowed
-from fsdpconv.tensors.dtypes import DType
+from fsdpconv.tensors.dtypes import DType, parse_dtype
 
 Sources = PathLike | Sequence[PathLike]
 """A checkpoint's folder, its parent, a file or a URL; or several, which are the pieces of one checkpoint."""
 
-# The first of each is the default.
-_CHOICES = {"names": ("hub", "stored"), "lora": ("auto", "merge", "adapter", "keep")}
+USUAL, OTHER = "Usual options", "Other options"
+_MODEL, _TENSORS, _LORA = "The model", "Choosing tensors", "LoRA"
+
+
+def _several(value: str | Sequence[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def _settings(value: str | Sequence[str] | Mapping[str, object]) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        return tuple(f"{key}={json.dumps(item)}" for key, item in value.items())
+    return _several(value)
+
+
+def _one_of(flag: str, *choices: str) -> Callable[[str], str]:
+    def parse(value: str) -> str:
+        if str(value).lower() not in choices:
+            raise UsageError(f"{flag} must be one of {', '.join(choices)}, not {value!r}.")
+        return value.lower()
+
+    return parse
+
+
+def _step(given: int | str) -> int | str:
+    if given in ("latest", "all"):
+        return given
+    if not re.fullmatch(r"[0-9]{1,18}", str(given)):
+        raise UsageError(f"--step must be latest, all or a step's number, not {given!r}.")
+    return int(given)
+
+
+def _option(group: str, metavar: str | None, help: str, parse: Callable[[Any], object], default: object = None) -> Any:
+    """`parse` checks a value that was given, in Python or as a word, and gives the field's."""
+    return field(default=default, metadata={"group": group, "metavar": metavar, "help": help, "parse": parse})
+
+
+@dataclass(frozen=True)
+class Options:
+    """A new field goes at the end, and `fingerprint` says why."""
+
+    model: str | None = _option(USUAL, "DIR|HUB_ID", "The base model, for its config and tokenizer.", Location)
+    layout: str | None = _option(_MODEL, "X", "For flat parameters: model.py:build, a state dict, or JSON.", Location)
+    key: str | None = _option(
+        _TENSORS, "PATH", "The part of the checkpoint to read, such as ema. Default: the weights.", str
+    )
+    include: tuple[str, ...] = _option(_TENSORS, "GLOB", "Keep only these tensors. Repeatable.", _several, ())
+    exclude: tuple[str, ...] = _option(_TENSORS, "GLOB", "Leave these tensors out. Repeatable.", _several, ())
+    rename: tuple[str, ...] = _option(
+        _TENSORS, "OLD=NEW", "Rename tensors. OLD is a regular expression. Repeatable.", _several, ()
+    )
+    names: str = _option(
+        _MODEL,
+        "hub|stored",
+        "Default: hub, the names of published checkpoints.",
+        _one_of("--names", "hub", "stored"),
+        "hub",
+    )
+    lora: str = _option(
+        _LORA,
+        "MODE",
+        "What to do with it: auto (default), merge, adapter or keep.",
+        _one_of("--lora", "auto", "merge", "adapter", "keep"),
+        "auto",
+    )
+    lora_config: str | None = _option(_LORA, "FILE", "The training run's adapter_config.json.", Location)
+    lora_alpha: float | None = _option(_LORA, "N", "The training run's lora_alpha.", lambda alpha: alpha)
+    dtype: DType | None = _option(USUAL, "TYPE", "Cast to bf16, fp16 or fp32. Default: as stored.", parse_dtype)
+    keep_fp32: tuple[str, ...] = _option(_TENSORS, "GLOB", "Do not cast these tensors. Repeatable.", _several, ())
+    fill_missing: bool = _option(_TENSORS, None, "Take absent tensors from --model.", bool, False)
+    trust_remote_code: bool = _option(_MODEL, None, "Run the model code that a config's auto_map names.", bool, False)
+    tokenizer: str | None = _option(
+        _MODEL, "DIR|HUB_ID", "The trained tokenizer and chat template, ahead of all others.", Location
+    )
+    set_config: tuple[str, ...] = _option(
+        _MODEL, "KEY=JSON", "Change config.json; null removes a field. Repeatable.", _settings, ()
+    )
+    strict: bool = _option(USUAL, None, "Refuse if there is any warning.", bool, False)
+    trainer: str | None = _option(
+        _MODEL,
+        "NAME",
+        "Whose names the checkpoint has, such as gpt-fast. Default: recognised.",
+        _one_of("--trainer", *TRAINER_OPTIONS),
+    )
+    no_crc: bool = _option(OTHER, None, "Copy without checking the stored CRCs.", bool, False)
+    step: int | str | None = _option(USUAL, "latest|N|all", "Which of a run's checkpoints to take.", _step)
+    allow: tuple[str, ...] = _option(
+        USUAL, "CODE", "Go on in spite of the problem with this code. Repeatable.", _several, ()
+    )
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.strict, parse_allowed(self.allow))
+
+    @property
+    def selects(self) -> bool:
+        """Whether the user leaves tensors out on purpose."""
+        return bool(self.include or self.exclude)
+
+    @property
+    def fields_set(self) -> set[str]:
+        """The top fields of the config that --set-config gives."""
+        return {path[0] for path, _ in map(parse_setting, self.set_config) if len(path) == 1}
+
+    def without_lora(self) -> "Options":
+        return replace(self, lora="auto", lora_alpha=None, lora_config=None)
+
+    def fingerprint(self) -> tuple[object, ...]:
+        """What the options add to a result's fingerprint. Paths may be spelled differently on each machine.
+
+        Behind a URL it names the folder of unfinished work, so it must stay as 0.2.0 made it for the same options.
+        """
+        without_paths = replace(self, model=None, layout=None, lora_config=None, tokenizer=None)
+        return astuple(replace(without_paths, dtype=None, strict=False, step=None))[:-1]
+
+    def as_words(self) -> list[str]:
+        """The command-line options that give these."""
+        words = []
+        for option in fields(self):
+            flag, value = f"--{option.name.replace('_', '-')}", getattr(self, option.name)
+            if value is True:
+                words.append(flag)
+            elif value != option.default:
+                words += [
+                    word for item in (value if isinstance(value, tuple) else [value]) for word in (flag, str(item))
+                ]
+        return words
 
 
 class ReadOptions(TypedDict, total=False):
-    """Keyword arguments of every function that reads a checkpoint. Each is the command-line option of that name."""
+    """Keyword arguments of every function that reads a checkpoint. For type checkers: see `Options`."""
 
     model: PathLike | None
     layout: PathLike | None
@@ -50,132 +173,11 @@ class ReadOptions(TypedDict, total=False):
     step: int | str | None
 
 
-@dataclass(frozen=True)
-class Options:
-    """ReadOptions, checked and with their defaults."""
-
-    model: str | None
-    layout: str | None
-    key: str | None
-    include: tuple[str, ...]
-    exclude: tuple[str, ...]
-    rename: tuple[str, ...]
-    names: str
-    lora: str
-    lora_config: str | None
-    lora_alpha: float | None
-    dtype: DType | None
-    keep_fp32: tuple[str, ...]
-    fill_missing: bool
-    trust_remote_code: bool
-    tokenizer: str | None
-    set_config: tuple[str, ...]
-    strict: bool
-    trainer: str | None
-    no_crc: bool
-    step: int | str | None
-    """A number, `latest` or `all`."""
-    allow: tuple[str, ...]
-
-    @property
-    def policy(self) -> Policy:
-        return Policy(self.strict, parse_allowed(self.allow))
-
-    @property
-    def selects(self) -> bool:
-        """Whether the user leaves tensors out on purpose."""
-        return bool(self.include or self.exclude)
-
-    @property
-    def fields_set(self) -> set[str]:
-        """The top fields of the config that --set-config gives."""
-        return {path[0] for path, _ in map(parse_setting, self.set_config) if len(path) == 1}
-
-    def without_lora(self) -> "Options":
-        return replace(self, lora="auto", lora_alpha=None, lora_config=None)
-
-    def identity(self) -> tuple[object, ...]:
-        """What these options add to a result's identity. Paths may be spelled differently on each machine."""
-        without_paths = replace(self, model=None, layout=None, lora_config=None, tokenizer=None)
-        # --strict and --allow change no byte. Behind a URL, this also names the folder of what 0.2.0 left unfinished.
-        return astuple(replace(without_paths, dtype=None, strict=False, step=None))[:-1]
-
-    def as_words(self) -> list[str]:
-        """The command-line options that give these."""
-        words = []
-        for name, value in vars(self).items():
-            flag = f"--{name.replace('_', '-')}"
-            if value is True:
-                words.append(flag)
-            elif isinstance(value, tuple):
-                words += [word for item in value for word in (flag, item)]
-            elif (value or (name == "step" and value == 0)) and value != _CHOICES.get(name, (None,))[0]:
-                words += [flag, str(value)]
-        return words
-
-
-def _several(value: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value or ())
-
-
-def _settings(value: str | Sequence[str] | Mapping[str, object] | None) -> tuple[str, ...]:
-    if isinstance(value, Mapping):
-        return tuple(f"{key}={json.dumps(item)}" for key, item in value.items())
-    return _several(value)
-
-
-def _path(value: PathLike | None) -> str | None:
-    return None if value is None else Location(value)
-
-
-def _choice(given: ReadOptions, name: str) -> str:
-    choices = _CHOICES[name]
-    value: Any = given.get(name) or choices[0]
-    if value not in choices:
-        raise UsageError(f"--{name} must be one of {', '.join(choices)}, not {value!r}.")
-    return str(value)
-
-
-def _trainer(name: str | None) -> str | None:
-    if name is not None and name.lower() not in TRAINER_OPTIONS:
-        raise UsageError(f"--trainer must be one of {', '.join(TRAINER_OPTIONS)}, not {name!r}.")
-    return name and name.lower()
-
-
-def _step(given: int | str | None) -> int | str | None:
-    if given is None or given in ("latest", "all"):
-        return given
-    if not re.fullmatch(r"[0-9]{1,18}", str(given)):
-        raise UsageError(f"--step must be latest, all or a step's number, not {given!r}.")
-    return int(given)
-
-
 def parse_options(given: ReadOptions) -> Options:
-    if unknown := given.keys() - ReadOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {sorted(unknown)[0]!r}")
-    options = Options(
-        model=_path(given.get("model")),
-        layout=_path(given.get("layout")),
-        key=given.get("key"),
-        include=_several(given.get("include")),
-        exclude=_several(given.get("exclude")),
-        rename=_several(given.get("rename")),
-        names=_choice(given, "names"),
-        lora=_choice(given, "lora"),
-        lora_config=_path(given.get("lora_config")),
-        lora_alpha=given.get("lora_alpha"),
-        dtype=None if given.get("dtype") is None else parse_dtype(given["dtype"]),
-        keep_fp32=_several(given.get("keep_fp32")),
-        fill_missing=given.get("fill_missing", False),
-        trust_remote_code=given.get("trust_remote_code", False),
-        tokenizer=_path(given.get("tokenizer")),
-        set_config=_settings(given.get("set_config")),
-        strict=given.get("strict", False),
-        trainer=_trainer(given.get("trainer")),
-        no_crc=given.get("no_crc", False),
-        step=_step(given.get("step")),
-        allow=_several(given.get("allow")),
-    )
+    parsers = {option.name: option.metadata["parse"] for option in fields(Options)}
+    if unknown := given.keys() - parsers.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    options = Options(**{name: parsers[name](value) for name, value in given.items() if value is not None})
     parse_allowed(options.allow)
     for setting in options.set_config:
         parse_setting(setting)

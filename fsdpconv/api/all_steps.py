@@ -14,12 +14,12 @@ from fsdpconv.locations import Location
 from fsdpconv.notes import LOG, Notes
 from fsdpconv.options import Options
 from fsdpconv.parallel import ThreadPool
-from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.stages import prepare
 from fsdpconv.readers.finding.runs import Entry
 from fsdpconv.readers.finding.steps import Condition, Run, State
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
-from fsdpconv.weights import Weights
 from fsdpconv.writers.earlier_result import first_difference
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.layouts.layout import ENTRY_POINTS
@@ -41,7 +41,7 @@ def convert_all_steps(sources: list[str], out: Location, options: Options, writi
         is_newest = is_newest and step not in done and conditions[step].state is not State.WHOLE
     if not writing.dry_run:
         batch.tidy([step.name for step in run.steps if step not in done], notes)
-    outcomes = [batch.settle(step, conditions[step], is_done=step in done) for step in run.steps]
+    outcomes = [batch.convert_step(step, conditions[step], is_done=step in done) for step in run.steps]
     results = batch.results
     return Conversion(
         source=str(sources[0]),
@@ -104,7 +104,7 @@ class _Batch:
         refuse_training_state(self._output(step), [*folders, *names])
         return not self._writing.overwrite and not is_staged and any(name in ENTRY_POINTS for name in names)
 
-    def settle(self, step: Entry, condition: Condition, *, is_done: bool) -> StepOutcome:
+    def convert_step(self, step: Entry, condition: Condition, *, is_done: bool) -> StepOutcome:
         with OpenFiles() as files:
             source = str(self._run.places(step, files)[0])
         code = None
@@ -129,17 +129,17 @@ class _Batch:
                 LOG.warning("%s was not converted. %s", step.name, message)
         return StepOutcome(step.number, source, str(self._output(step)), status, message, code)
 
-    def _open(self, step: Entry, open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
+    def _open(self, step: Entry, open_files: OpenFiles, notes: Notes) -> tuple[Job, Result]:
         job = open_step(self._run, step, self._options, open_files, notes)
-        return job, steps.run(replace(job, will_copy=not self._writing.dry_run))
+        return job, prepare(replace(job, will_copy=not self._writing.dry_run))
 
     def _require_current(self, step: Entry) -> None:
         """A restarted job saves a step again, and options change. To replace the result unasked might lose it."""
         assert self._writing.shard_size is not None
         with OpenFiles() as sources, OpenFiles() as results:
-            job, weights = self._open(step, sources, Notes(self._options.policy, quiet=True))
+            job, result = self._open(step, sources, Notes(self._options.policy, quiet=True))
             job.notes.enforce()
-            plan = plan_folder(weights, job, self._writing.shard_size, None, ())
+            plan = plan_folder(result, job, self._writing.shard_size, None, ())
             # A file that is moved into place keeps its date, but not the time of its last change.
             times = [status.st_ctime for status in sources.local_statuses()]
             times += [file.written_at for file in sources.files if file.written_at]

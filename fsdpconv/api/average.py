@@ -17,9 +17,13 @@ from fsdpconv.lora.methods import has_adapters
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.parallel import Progress
-from fsdpconv.pipeline import averaging, steps
-from fsdpconv.pipeline.embedder import bring_modules_back
-from fsdpconv.pipeline.stored import with_config
+from fsdpconv.pipeline import averaging
+from fsdpconv.pipeline.finish import finish
+from fsdpconv.pipeline.read import read
+from fsdpconv.pipeline.resolve import resolve
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.ties import tied_groups, with_tied_names
+from fsdpconv.pipeline.validate import validate
 from fsdpconv.readers.finding.step_names import step_number
 from fsdpconv.readers.finding.steps import Run
 from fsdpconv.storage.open_files import OpenFiles
@@ -63,7 +67,7 @@ def average(
         if (place := files.place(out)).is_dir():
             refuse_training_state(str(place), place.listing_if_allowed()[1])
 
-    def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
+    def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Result]:
         numbers = [number for path in paths if (number := step_number(os.path.basename(path.rstrip("/")))) is not None]
         if (ema, weights) != (None, None) and len(numbers) == len(paths) and numbers != sorted(numbers):
             notes.report(
@@ -91,26 +95,33 @@ def _open_jobs(
     return jobs
 
 
-def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, Weights]:
+def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, Result]:
     """The last checkpoint that has a config provides it, and the files beside it, for those that have none."""
-    stored = [steps.run(job, through=with_config) for job in jobs]
+    stored = [read(job) for job in jobs]
     lead = max(range(len(jobs)), key=lambda number: (stored[number].config is not None, number))
-    config, labels = stored[lead].config, [str(job.candidate) for job in jobs]
+    labels = [str(job.candidate) for job in jobs]
     _warn_of_other_configs(stored, labels, lead, notes)
-    ready = [_ready(replace(each, config=each.config or config), job) for each, job in zip(stored, jobs, strict=True)]
-    sets = [each.tensors for each in ready]
+
+    models, summaries = [], []
+    for weights, job in zip(stored, jobs, strict=True):
+        # Only some of the checkpoints may hold LoRA.
+        options = replace(job.options, lora="merge") if has_adapters(weights.tensors) else job.options.without_lora()
+        job = replace(job, options=options) if options != job.options else job
+        weights, resolved = resolve(replace(weights, config=weights.config or stored[lead].config), job)
+        summaries.append(validate(weights, resolved, job))
+        models.append((weights, resolved))
+
+    # One checkpoint may have stored a tied tensor under each of its names, and another under one.
+    names = {name for weights, _ in models for name in weights.tensors}
+    sets = [with_tied_names(weights, tied_groups(weights, resolved), names).tensors for weights, resolved in models]
     averaging.require_alike(sets, labels)
     parts = (f"{label} ({share / sum(shares):.3g})" for label, share in zip(labels, shares, strict=True))
     notes.tell(f"Averaged {some(parts, 20)}.")
-    everything = tuple(tensors for each in ready for tensors in each.stored)
-    mean = replace(ready[lead], tensors=averaging.averaged(sets, shares, notes), stored=everything)
-    return jobs[lead], steps.advance(mean.with_fingerprint(shares, *(each.identity for each in ready)), jobs[lead])
-
-
-def _ready(weights: Weights, job: Job) -> Weights:
-    """As it would be written, but for its dtype. Only some of the checkpoints may hold LoRA."""
-    options = replace(job.options, lora="merge") if has_adapters(weights.tensors) else job.options.without_lora()
-    return steps.advance(weights, replace(job, options=options), through=bring_modules_back)
+    weights, resolved = models[lead]
+    everything = tuple(tensors for each in stored for tensors in each.stored)
+    mean = replace(weights, tensors=averaging.averaged(sets, shares, notes), stored=everything)
+    mean = mean.with_fingerprint(shares, *(each.fingerprint for each, _ in models))
+    return jobs[lead], finish(mean, resolved, summaries[lead], jobs[lead])
 
 
 def _warn_of_other_configs(stored: list[Weights], labels: list[str], lead: int, notes: Notes) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import json
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Unpack
 
@@ -13,26 +12,30 @@ from fsdpconv.codes import Code, Level
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError, UsageError
 from fsdpconv.job import Job, open_job
 from fsdpconv.locations import PathLike
-from fsdpconv.lora.damage import one_ranks_adapters
 from fsdpconv.lora.methods import has_adapters
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import Progress, ThreadPool
-from fsdpconv.pipeline import steps, values
+from fsdpconv.pipeline.damage import zeros
 from fsdpconv.pipeline.damage.integrity import check_crcs
-from fsdpconv.pipeline.edits import edit_published
-from fsdpconv.pipeline.soundness import probe_for_summon
-from fsdpconv.pipeline.stored import with_config
-from fsdpconv.pipeline.verdict import Summary
+from fsdpconv.pipeline.finish import finish
+from fsdpconv.pipeline.patterns import Patterns
+from fsdpconv.pipeline.read import read
+from fsdpconv.pipeline.resolve import resolve
+from fsdpconv.pipeline.results import Resolved
+from fsdpconv.pipeline.stages import prepare
+from fsdpconv.pipeline.validate import probe_for_damage, validate
+from fsdpconv.pipeline.values import read_through, report_values, watch_values
 from fsdpconv.problems import Problem
 from fsdpconv.readers.wrappers import strip_wrappers
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import Tensors, spot_check
 from fsdpconv.text import size
-from fsdpconv.weights import Kind, Weights
+from fsdpconv.weights import Kind, Summary, Weights
 
 _MOST_TEXT = 1 << 20
+_REFUSALS = (AmbiguousError, DamagedError, UnsupportedError)
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,9 @@ def check(
         not_checked=examination.not_checked,
         notes=notes.decisions,
         warnings=notes.warnings,
-        verdict=str(examination.verdict),
+        verdict=str(examination.summary),
         run=ran,
-        loads=decision.loads(examination.verdict.loads),
+        loads=decision.loads(examination.summary.loads),
         codes=decision.codes,
     )
 
@@ -107,7 +110,7 @@ def _read_text(place: Place) -> str:
 
 
 class _Examination:
-    """Takes a conversion's steps, but records what would stop one and goes on as far as it can."""
+    """Takes a conversion's stages, but records what would stop one and goes on as far as it can."""
 
     def __init__(self, job: Job, pool: ThreadPool) -> None:
         self._job, self._pool = job, pool
@@ -116,7 +119,7 @@ class _Examination:
         self.tensors: Tensors = {}
         """The stored tensors that were read."""
         self.not_checked: list[str] = []
-        self.verdict = Summary()
+        self.summary = Summary()
 
     def run(self) -> None:
         job = self._job
@@ -124,26 +127,31 @@ class _Examination:
             self._record(fault, "incomplete")
         if job.checkpoint.problems:
             return
-        uncut = steps.run(job, through=with_config)
         try:
-            stored = steps.advance(uncut, job, through=values.watch_stored)
-        except (AmbiguousError, DamagedError, UnsupportedError) as error:
-            self._record(error, "layout")
-            # The values of flat parameters can be checked without a layout.
-            flat: Tensors = {name: unit.flat for name, unit in uncut.units.items()}
-            stored = values.watch_stored(replace(uncut, tensors=flat), job)
-            self._read(self._as_stored(stored), stored)
+            stored = read(job)
+        except _REFUSALS as error:
+            if not job.flat_units:
+                raise
+            self._record(error, "layout")  # The values of flat parameters can be checked without a layout.
+            self._read_as_stored({name: unit.flat for name, unit in job.flat_units.items()})
             return
         try:
-            result = steps.advance(stored, job)
-        except (AmbiguousError, DamagedError, UnsupportedError) as error:
-            selected = steps.advance(replace(stored, kind=Kind.PEFT_STATE), job, through=edit_published)
-            result = self._as_stored(selected)
-            self._record(error, "shape")
-        self.verdict = result.verdict
-        if self.verdict.loads is None and self.verdict.detail:
-            self.not_checked.append(f"names and shapes against the model: {self.verdict.detail}")
-        self._read(result, stored)
+            weights, resolved = resolve(stored, job)
+            summary = validate(weights, resolved, job)
+            result = finish(weights, resolved, summary, job)
+        except _REFUSALS as error:
+            self._read_as_stored(Patterns(job.options).selected(stored.tensors), error)
+            return
+        self.summary = summary
+        if summary.loads is None and summary.detail:
+            self.not_checked.append(f"names and shapes against the model: {summary.detail}")
+
+        origins = {origin for name in result.tensors for origin in result.origins_of(name)}
+        is_whole = result.kind is Kind.MODEL and not job.options.selects  # Then the tied copies count too.
+        self.tensors = {name: tensor for name, tensor in stored.tensors.items() if is_whole or name in origins}
+        if (modules := resolved.modules) and modules.encoder.home.beside_checkpoint:  # They have files of their own.
+            self.tensors |= {name: tensor for name, tensor in modules.tensors.items() if name not in modules.origins}
+        self._read(result, resolved)
 
     def _record(self, error: Error, kind: str, tensor: str | None = None) -> None:
         problem = Problem.of(error)
@@ -153,49 +161,41 @@ class _Examination:
             self.kinds[problem] = kind if is_known_by_stage else ""
             self._job.notes.add([problem])
 
-    def _as_stored(self, weights: Weights) -> Weights:
-        """Where a conversion would stop: those of the tensors that can be read, with no model to be held against."""
+    def _read_as_stored(self, tensors: Tensors, refusal: Error | None = None) -> None:
+        """Where a conversion would stop: those of the tensors that can be read, with no model to compare them with."""
         self.not_checked.append("names and shapes against the model")
-        readable = {}
-        for name, tensor in weights.tensors.items():
+        for name, tensor in tensors.items():
             try:
                 spot_check([tensor])
-                readable[name] = tensor
+                zeros.watch_shards(name, tensor)
+                self.tensors[name] = tensor
             except (DamagedError, UnsupportedError) as error:
                 self._record(error, "unreadable", name)
-        weights = replace(weights, tensors=readable)
-        with suppress(DamagedError):  # That has been recorded.
-            if problem := one_ranks_adapters(readable):
-                self._job.notes.add([problem])
-            probe_for_summon(weights, readable, self._job)
-        return values.watch_result(weights, self._job)
+        if refusal:
+            self._record(refusal, "shape")
+        probe_for_damage(self.tensors, None, self._job)
+        self._read(watch_values(Weights(self.tensors, Kind.MODEL, (), stored=(self.tensors,))), Resolved())
 
-    def _read(self, result: Weights, stored: Weights) -> None:
+    def _read(self, weights: Weights, resolved: Resolved) -> None:
         """What a conversion would, and then the rest of what the CRCs cover: tied copies, and replicas."""
         job, crcs = self._job, self._job.open_files.crcs
-        wanted = {origin for name in result.tensors for origin in result.origins_of(name)}
-        is_whole = result.kind is Kind.MODEL and result.verdict.detail and not job.options.selects
-        self.tensors = {name: tensor for name, tensor in stored.tensors.items() if is_whole or name in wanted}
-        if result.embedding and result.embedding.encoder.home.beside_checkpoint:  # Modules with files of their own.
-            self.tensors |= {n: t for n, t in result.embedding.tensors.items() if n not in result.embedding.origins}
         if not job.options.no_crc:
             crcs.begin(raises=False)
-        values.read_through(result.tensors, self._pool)
+        read_through(weights.tensors, self._pool)
         if not job.options.no_crc:
             crcs.finish()
             job.notes.add(_under_own_name(each, self.tensors) for each in check_crcs(self.tensors, crcs, self._pool))
         if crcs.bytes_without_crc:
             self.not_checked.append(f"the CRCs of {size(crcs.bytes_without_crc)}, since none were saved")
-        values.report_values(result, job.notes, by_name_too=True)
+        report_values(weights, resolved, job, job.notes, by_name_too=True)
 
     def try_out(self, text: str | None, prompt: str | None) -> RunReport | None:
         """Runs what a conversion would write, with any LoRA merged."""
         job = replace(self._job, notes=Notes(quiet=True), probes_everywhere=False)
         try:
-            stored = steps.run(job, through=with_config)
-            if has_adapters(stored.tensors):
+            if has_adapters(job.stored_tensors):
                 job = replace(job, options=replace(job.options, lora="merge"))
-            weights = steps.advance(stored, job, skip=(*steps.FOR_A_STATE_DICT, values.watch_result))
+            weights = prepare(job, as_state_dict=True)
             from fsdpconv.checks.running.trial import run_trial
 
             return run_trial(weights, replace(job, notes=self._job.notes), text, prompt)

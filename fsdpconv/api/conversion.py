@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from fsdpconv.job import Job
 from fsdpconv.locations import Location, PathLike
 from fsdpconv.model.folders import CONFIG
-from fsdpconv.pipeline.values import report_values
-from fsdpconv.weights import Weights
+from fsdpconv.pipeline.results import Result
 from fsdpconv.writers.plan import Plan
 from fsdpconv.writers.sinks.sink import Outcome
 
@@ -64,15 +63,15 @@ class Conversion:
 
 
 def summarise(
-    job: Job, weights: Weights, plan: Plan, out: PathLike, outcome: Outcome | None, started: float
+    job: Job, result: Result, plan: Plan, out: PathLike, outcome: Outcome | None, started: float
 ) -> Conversion:
     """`outcome` is None for a dry run."""
-    tensors = weights.tensors.values()
+    tensors = result.tensors.values()
     job.open_files.crcs.tell(job.notes)
     return Conversion(
         source=str(job.candidate),
         format=job.checkpoint.format,
-        key=weights.selection.key,
+        key=job.selection.key,
         output=str(Location(out)),
         complete=outcome is not None and outcome.complete,
         dry_run=outcome is None,
@@ -80,19 +79,11 @@ def summarise(
         parameters=sum(tensor.numel for tensor in tensors),
         bytes=sum(tensor.nbytes for tensor in tensors),
         files=[WrittenFile(file.name, file.size, len(file.tensors), file.origin) for file in plan.files],
-        config_changes=list(map(str, weights.config.changes)) if weights.config and CONFIG in plan.names else [],
+        config_changes=list(map(str, result.config.changes)) if result.config and CONFIG in plan.names else [],
         notes=job.notes.decisions,
         warnings=job.notes.warnings,
         seconds=round(time.monotonic() - started, 3),
         awaited_parts=list(outcome.awaited) if outcome else [],
-        verdict=str(weights.verdict),
-        loads=job.notes.decision.loads(weights.verdict.loads),
+        verdict=str(result.summary),
+        loads=job.notes.decision.loads(result.summary.loads),
     )
-
-
-def verify_source(job: Job, weights: Weights) -> None:
-    """What can be known only once the tensors have been read."""
-    job.open_files.crcs.finish()
-    job.open_files.require_unchanged()
-    report_values(weights, job.notes)
-    job.notes.enforce()

@@ -13,9 +13,9 @@ from fsdpconv.locations import Location, PathLike
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, Sources, parse_options, source_list
 from fsdpconv.parallel import Progress
-from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.stages import prepare
 from fsdpconv.storage.open_files import OpenFiles
-from fsdpconv.weights import Weights
 
 
 def convert(
@@ -47,8 +47,8 @@ def convert(
     if options.step == "all":
         return convert_all_steps(source_list(src), Location(out), options, writing)
 
-    def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
+    def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Result]:
         job = replace(open_job(src, options, open_files, notes, Location(out)), will_copy=not dry_run)
-        return job, steps.run(job)
+        return job, prepare(job)
 
     return write(source, out, writing, options.policy)

@@ -13,20 +13,17 @@ from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, parse_options, source_list
 from fsdpconv.parallel import Progress, ThreadPool
-from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.adapter import hold_adapter_against_model
-from fsdpconv.pipeline.fitting import hold_against_model
-from fsdpconv.pipeline.flat import cut_flat_parameters
-from fsdpconv.pipeline.lora import hold_against_its_config
-from fsdpconv.pipeline.soundness import probe_stored
-from fsdpconv.pipeline.ties import Groups, tied_groups
-from fsdpconv.pipeline.values import watch_result
+from fsdpconv.pipeline.finish import finish
+from fsdpconv.pipeline.read import read
+from fsdpconv.pipeline.resolve import resolve
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.ties import Groups, tied_groups, with_tied_names
 from fsdpconv.readers.finding.steps import Run
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
-from fsdpconv.weights import Weights
+from fsdpconv.weights import Summary, Weights
 
 
 @dataclass(frozen=True)
@@ -69,8 +66,8 @@ def diff(
         step_a, step_b = (options.step if is_run or not any(runs) else None for is_run in runs)
         job_a = open_job(a, replace(options, key=key_a or options.key, step=step_a), open_files, notes)
         job_b = open_job(b, replace(options, key=key_b or options.key, step=step_b), open_files, notes)
-        stored_a, stored_b = (steps.run(job, through=cut_flat_parameters) for job in (job_a, job_b))
-        side_a, side_b = _finished(stored_a, job_a, stored_b), _finished(stored_b, job_b, stored_a)
+        stored_a, stored_b = read(job_a), read(job_b)
+        side_a, side_b = _side(stored_a, job_a, stored_b), _side(stored_b, job_b, stored_a)
         first, second = _with_tied_copies(side_a, side_b.tensors), _with_tied_copies(side_b, side_a.tensors)
         shared = sorted(first.keys() & second.keys(), key=natural)
         pool = ThreadPool(threads, progress, remote=open_files.has_remote)
@@ -92,36 +89,22 @@ def diff(
     return Comparison(*labels, equal, only_a, only_b, tensors, notes.decisions, notes.warnings)
 
 
-def _finished(weights: Weights, job: Job, other: Weights) -> Weights:
-    """One side through the remaining steps, which must leave it with the same names as the other.
-
-    Neither is held against its model, since a comparison is how one finds out what is wrong with it.
-    """
+def _side(weights: Weights, job: Job, other: Weights) -> Result:
+    """It is not validated, since a comparison is how one finds out what is wrong with a checkpoint."""
     if not has_adapters(weights.tensors) and has_adapters(other.tensors):  # The LoRA options are meant for the other.
         job = replace(job, options=job.options.without_lora())
-    # A conversion carries the config that its source lacked.
-    weights = replace(weights, config=weights.config or other.config)
-    judging = hold_against_model, hold_adapter_against_model, hold_against_its_config, probe_stored, watch_result
-    return steps.advance(weights, job, skip=(*steps.FOR_A_STATE_DICT, *judging))
+    # A converted folder has the config that its source lacked, and both sides must get the same names.
+    weights, resolved = resolve(replace(weights, config=weights.config or other.config), job)
+    return finish(weights, resolved, Summary(), job, as_state_dict=True)
 
 
-def _with_tied_copies(weights: Weights, other: Tensors) -> Tensors:
+def _with_tied_copies(side: Result, other: Tensors) -> Tensors:
     """A tied tensor that this side has under one name, and the other under more, is no difference."""
-    tensors = dict(weights.tensors)
-    groups = tied_groups(weights) if weights.fit else _equal_heads(other)
-    for kept, aliases in groups.items():
-        present = [name for name in (kept, *aliases) if name in tensors]
-        for name in (kept, *aliases):
-            if present and name in other:
-                tensors.setdefault(name, tensors[present[0]])
-    return tensors
-
-
-def _equal_heads(tensors: Tensors) -> Groups:
-    """Where the model is not known, a head that equals the embedding was tied to it."""
-    embedding = roles.main_embedding(tensors)
-    if embedding is None:
-        return {}
-    return {
-        embedding: [name for name in tensors if roles.is_head(name) and same_bytes(tensors[name], tensors[embedding])]
-    }
+    groups: Groups = {}
+    if side.resolved.match:
+        groups = tied_groups(side, side.resolved)
+    elif embedding := roles.main_embedding(other):  # Then a head that equals the embedding was tied to it.
+        groups[embedding] = [
+            name for name in other if roles.is_head(name) and same_bytes(other[name], other[embedding])
+        ]
+    return with_tied_names(side, groups, other).tensors

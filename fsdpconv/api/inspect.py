@@ -1,12 +1,10 @@
 """inspect."""
 
 import os
-import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Unpack
 
 from fsdpconv.api.arguments import local_output
@@ -14,21 +12,21 @@ from fsdpconv.api.inspection import Inspection, StepInfo, SubtreeInfo, TensorInf
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError, UsageError
 from fsdpconv.flat.units import is_flat
-from fsdpconv.job import Job, open_job
+from fsdpconv.job import Job, open_job, open_step
 from fsdpconv.locations import Location, PathLike
+from fsdpconv.lora.methods import has_adapters
 from fsdpconv.model.base_hints import named_base
 from fsdpconv.names.naming import PUBLISHED
+from fsdpconv.names.recognition import saved_by
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options, ReadOptions, Sources, parse_options, source_list
-from fsdpconv.pipeline import steps
 from fsdpconv.pipeline.damage.integrity import UnrelatedCopiesError
-from fsdpconv.pipeline.flat import find_flat_parameters, in_flat_order, model_layout
-from fsdpconv.pipeline.lora import apply_lora, confirm_lora
-from fsdpconv.pipeline.naming import recognise_names
-from fsdpconv.pipeline.soundness import report_other_damage
-from fsdpconv.pipeline.stored import select_subtree, with_config
-from fsdpconv.pipeline.ties import drop_tied_copies, tied_groups
-from fsdpconv.pipeline.values import watch_result, watch_stored
+from fsdpconv.pipeline.finish import finish
+from fsdpconv.pipeline.read import in_flat_order, model_layout, read, read_config
+from fsdpconv.pipeline.resolve import resolve, trainer_naming
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.ties import tied_groups
+from fsdpconv.pipeline.validate import report_other_damage, validate
 from fsdpconv.problems import Problem
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
 from fsdpconv.readers.finding.steps import Run, State
@@ -51,7 +49,8 @@ def inspect(src: Sources, *, save_layout: PathLike | None = None, **reading: Unp
     """Describe a checkpoint without reading its weights. Damage is in the result, unless nothing opens at all."""
     options = parse_options(reading)
     if options.step != "all":
-        return _inspect(src, options, save_layout)
+        with OpenFiles() as files:
+            return _inspect(open_job(src, options, files, _notes(options)), source_list(src), save_layout)
     if save_layout is not None:
         raise UsageError("--save-layout is for one step. Choose it with --step latest or --step N.")
     return _inspect_run(source_list(src), options)
@@ -65,16 +64,16 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
     latest = None
     run.tell_of_others(notes := Notes(options.policy))
     for step, (state, reason) in run.newest_first():
+        report = None
         with OpenFiles() as files:
             row = StepInfo(step.number, str(run.places(step, files)[0]), state.value, problem=reason or None)
-        try:
-            report = (
-                _inspect(sources, replace(options, step=step.number), None, quiet=latest is not None)
-                if state is State.WHOLE
-                else None
-            )
-        except Error as error:
-            report, row = None, replace(row, problem=str(error))
+            try:
+                if state is State.WHOLE:
+                    report = _inspect(
+                        open_step(run, step, options, files, _notes(options, latest is not None)), sources
+                    )
+            except Error as error:
+                row = replace(row, problem=str(error))
         if report:
             row = replace(
                 row, format=report.format, ranks=report.ranks, parameters=report.parameters, bytes=report.bytes
@@ -88,7 +87,6 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
     problems += [str(problem.refusal) for problem in notes.decision.refused]
     summary = latest or Inspection(str(sources[0]), "", 0, None, [])
     summary.notes, summary.warnings = notes.decisions + summary.notes, notes.warnings + summary.warnings
-    command = summary.command and re.sub(r" --step [0-9]+", " --step all", summary.command)
     return replace(
         summary,
         source=str(sources[0]),
@@ -97,62 +95,82 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
         ok=not problems,
         damaged=is_damaged,
         codes=list(dict.fromkeys([*codes, *notes.decision.codes, *summary.codes])),
-        command=command,
     )
 
 
-def _inspect(src: Sources, options: Options, save_layout: PathLike | None, *, quiet: bool = False) -> Inspection:
-    # The command that it suggests names --model where there is no config.
-    notes = Notes(options.policy, quiet, unspoken=(Code.NO_CONFIG, Code.NO_TOKENIZER))
-    with OpenFiles() as open_files:
-        job = replace(open_job(src, options, open_files, notes), reads_weights=False)
-        checkpoint = job.checkpoint
-        report = Inspection(
-            str(job.candidate), checkpoint.format, checkpoint.files, checkpoint.ranks, _subtrees(checkpoint)
+def _notes(options: Options, quiet: bool = False) -> Notes:
+    """Where there is no config, the command that is suggested names --model. That needs no warning besides."""
+    return Notes(options.policy, quiet, unspoken=(Code.NO_CONFIG, Code.NO_TOKENIZER))
+
+
+def _inspect(job: Job, sources: list[str], save_layout: PathLike | None = None) -> Inspection:
+    job = replace(job, reads_weights=False)
+    checkpoint, notes, options = job.checkpoint, job.notes, job.options
+    report = Inspection(
+        str(job.candidate), checkpoint.format, checkpoint.files, checkpoint.ranks, _subtrees(checkpoint)
+    )
+    faults: list[Error] = list(checkpoint.problems)
+    questions: list[Error] = []
+    placeholders: list[str] = []
+
+    # A conversion's stages, as far as they go. Each lists the tensors anew, so the report has the last list.
+    open_question: tuple[type[Error], ...] = (AmbiguousError,)
+    try:
+        report.key = job.selection.key
+        _list(report, job.selection.named())
+        _list(report, job.stored_tensors)
+        if units := job.flat_units.values():
+            report.units = [UnitInfo(unit.path, str(unit.flat.dtype), unit.flat.numel, unit.shards) for unit in units]
+            report.parameters = sum(unit.flat.numel for unit in units)  # Fragments beside them repeat their values.
+        if not (faults or job.selection.is_training_state or read_config(job) or options.model or options.layout):
+            placeholders += ["--model", named_base(job.folders) or "BASE_MODEL"]
+        if units and not (faults or options.model or options.layout or save_layout):
+            spot_check(unit.flat for unit in units)
+            report.not_checked.append("whether a layout fits the flat parameters (pass --model or --layout)")
+        elif not faults:
+            stored = read(job)
+            _list(report, stored.tensors)
+            report.trainer = _trainer(stored, job)
+            if has_adapters(stored.tensors):  # One that cannot be merged is no damage, and converts in another way.
+                open_question += (UnsupportedError, SourceError)
+            weights, resolved = resolve(stored, job)
+            open_question = (AmbiguousError,)
+            if resolved.lora and not resolved.lora.settings.origin:
+                placeholders += ["--lora-alpha", "ALPHA"]
+            summary = validate(weights, resolved, job)
+            result = finish(weights, resolved, summary, job)
+            report.verdict, report.loads = str(summary), summary.loads
+            _list_result(report, result, stored, job)
+    except Error as error:
+        is_question = isinstance(error, open_question) and not isinstance(error, UnrelatedCopiesError)
+        (questions if is_question else faults).append(error)
+
+    damage = _damage_in(checkpoint)
+    if faults or questions:
+        faults = [*damage, *faults]
+    elif damage:  # It lies in what a conversion does not read, such as the optimizer's state.
+        report_other_damage(damage[0], notes)
+    report.not_checked = _not_checked(job, report)
+    if save_layout is not None:
+        _save_layout(job, save_layout)
+
+    notes.add(map(Problem.of, faults))
+    decision = notes.decision
+    report.problems, report.needs = [str(problem.refusal) for problem in decision.refused], list(map(str, questions))
+    report.ok, report.loads = not decision.refused, decision.loads(report.loads)
+    is_broken = any(isinstance(error, DamagedError | UnrelatedCopiesError) for error in faults)
+    report.damaged = is_broken or any(problem.code in _DAMAGE for problem in decision.refused)
+    report.codes = list(dict.fromkeys([*decision.codes, *(error.code.value for error in questions)]))
+    if report.ok:
+        key = ["--key", "KEY"] if report.key is None else []
+        report.command = shlex.join(
+            ["fsdpconv", "to-safetensors", *sources, "OUT", *options.as_words(), *key, *placeholders]
         )
-        errors = _Errors(list(checkpoint.problems))
-        reached = None
-        with errors.recorded():
-            for weights in _walk_steps(job, report, errors, wants_layout=save_layout is not None):
-                reached = weights
-        damage = _damage_in(checkpoint)
-        if errors.faults or errors.questions:
-            errors.faults = [*damage, *errors.faults]
-        elif damage:  # It lies in what a conversion does not read, such as the optimizer's state.
-            report_other_damage(damage[0], notes)
-        report.not_checked = _not_checked(job, report)
-        if save_layout is not None:
-            _save_layout(reached or steps.run(job, through=with_config), job, save_layout)
-        notes.add(map(Problem.of, errors.faults))
-        decision = notes.decision
-        refusals = [problem.refusal for problem in decision.refused]
-        report.problems, report.needs = list(map(str, refusals)), list(map(str, errors.questions))
-        report.ok = not refusals
-        report.damaged = any(isinstance(error, DamagedError | UnrelatedCopiesError) for error in errors.faults) or any(
-            problem.code in _DAMAGE for problem in decision.refused
-        )
-        report.codes = list(dict.fromkeys([*decision.codes, *(error.code.value for error in errors.questions)]))
-        report.loads = decision.loads(reached.verdict.loads if reached else None)
-        report.notes, report.warnings = notes.decisions, notes.warnings
-        report.command = _command(source_list(src), reached, job, report) if report.ok else None
+        locations = (*sources, options.model, options.tokenizer, options.layout, options.lora_config)
+        if any(each and Location(each).secret != each for each in locations):
+            notes.tell("The command shows each URL without its password and query. Put them back before you run it.")
+    report.notes, report.warnings = notes.decisions, notes.warnings
     return report
-
-
-@dataclass
-class _Errors:
-    """Those that would stop a conversion."""
-
-    faults: list[Error]
-    questions: list[Error] = field(default_factory=list)
-    """The checkpoint may be sound, and each names the option that converts it."""
-
-    @contextmanager
-    def recorded(self, questions: tuple[type[Error], ...] = (AmbiguousError,)) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            is_question = isinstance(error, questions) and not isinstance(error, UnrelatedCopiesError)
-            (self.questions if is_question else self.faults).append(error)
 
 
 def _damage_in(checkpoint: Checkpoint) -> list[Error]:
@@ -193,60 +211,29 @@ def _subtree_namer(checkpoint: Checkpoint) -> Callable[[KeyPath], str]:
     return key_of
 
 
-def _walk_steps(job: Job, report: Inspection, errors: _Errors, *, wants_layout: bool) -> Iterator[Weights]:
-    """Take a conversion's steps, and list the tensors at each stage: the last that is reached stays in the report."""
-    options = job.options
-    weights = select_subtree(job)
-    report.key = weights.selection.key
-    _list(report, weights.tensors)
-    weights = steps.advance(weights, job, through=find_flat_parameters)
-    units = weights.units.values()
-    report.units = [UnitInfo(unit.path, str(unit.flat.dtype), unit.flat.numel, unit.shards) for unit in units]
-    _list(report, weights.tensors)
-    if units:  # Fragments beside the units repeat what is in them.
-        report.parameters = sum(unit.flat.numel for unit in units)
-    if errors.faults:
-        return
-    yield (weights := steps.advance(weights, job, through=with_config))
-    if units and not (options.model or options.layout or wants_layout):
-        spot_check(unit.flat for unit in units)
-        report.not_checked.append("whether a layout fits the flat parameters (pass --model or --layout)")
-        return
-    yield (stored := steps.advance(weights, job, through=watch_stored))
-    _list(report, stored.tensors)
-    # An adapter that cannot be merged is no damage, and the message names the option that converts it.
-    weights = replace(stored, kind=Kind.PEFT_STATE)
-    with errors.recorded((AmbiguousError, UnsupportedError, SourceError)):
-        weights = steps.advance(stored, job, through=apply_lora)
-    weights = steps.advance(weights, job, through=recognise_names)
-    report.trainer = _trainer(weights, job)
-    yield (result := steps.advance(weights, job, skip=(drop_tied_copies, confirm_lora, watch_result)))
-    report.verdict = str(result.verdict)
-    aliases = [name for kept, names in tied_groups(result).items() if kept in result.tensors for name in names]
-    if options.rename:
-        _list(report, result.tensors, aliases)
-    else:
-        _list(
-            report, _as_stored(result, stored, job), [origin for name in aliases for origin in result.origins_of(name)]
-        )
-
-
 def _trainer(weights: Weights, job: Job) -> str | None:
     """The one that ran the job, and the one whose names or files it used."""
+    naming = trainer_naming(weights.tensors, weights.config, job) if weights.kind is Kind.MODEL else PUBLISHED
     engine = "DeepSpeed" if job.checkpoint.format.startswith("deepspeed") else None
-    engine = engine if weights.naming is PUBLISHED else weights.naming.name
-    return " with ".join(dict.fromkeys(filter(None, (job.saved_by, engine)))) or None
+    runner = saved_by(job.saved_files)
+    names = (runner and runner.name, engine if naming is PUBLISHED else naming.name)
+    return " with ".join(dict.fromkeys(filter(None, names))) or None
 
 
-def _as_stored(result: Weights, stored: Weights, job: Job) -> Tensors:
+def _list_result(report: Inspection, result: Result, stored: Weights, job: Job) -> None:
     """The stored tensors that the user has selected, each in the dtype that it will be written in."""
+    groups = tied_groups(result, result.resolved)
+    aliases = [name for kept, names in groups.items() if kept in result.tensors for name in names]
+    if job.options.rename:  # Then it is the new names that the user wants to see.
+        _list(report, result.tensors, aliases)
+        return
     dtypes = {origin: tensor.dtype for name, tensor in result.tensors.items() for origin in result.origins_of(name)}
     listed = {}
     for name, tensor in stored.tensors.items():
         if name in dtypes or not job.options.selects:
             is_cast = job.options.dtype is not None and dtypes.get(name) is job.options.dtype and tensor.dtype.castable
             listed[name] = Cast(tensor, dtypes[name]) if is_cast else tensor
-    return listed
+    _list(report, listed, [origin for name in aliases for origin in result.origins_of(name)])
 
 
 def _list(report: Inspection, tensors: Tensors, aliases: Collection[str] = ()) -> None:
@@ -284,11 +271,12 @@ def _not_checked(job: Job, report: Inspection) -> list[str]:
     return items
 
 
-def _save_layout(weights: Weights, job: Job, target: PathLike) -> None:
-    layout = weights.layout or model_layout(weights, job)
-    if weights.units and not weights.layout:  # They could not be cut, which is what the file is to put right.
+def _save_layout(job: Job, target: PathLike) -> None:
+    config = read_config(job)
+    layout = model_layout(config, job)
+    if job.flat_units:
         try:
-            layout = in_flat_order(layout, weights, job)
+            layout = in_flat_order(layout, config, job)
         except AmbiguousError:
             job.notes.report(
                 Code.TRUSTED_LAYOUT,
@@ -303,18 +291,3 @@ def _save_layout(weights: Weights, job: Job, target: PathLike) -> None:
         if not path.exists():
             path.write_bytes(layout.to_json())
     job.notes.tell(f"Wrote the layout of {len(layout.entries):,} tensors to {os.fspath(target)}.")
-
-
-def _command(paths: list[str], weights: Weights | None, job: Job, report: Inspection) -> str:
-    options = job.options
-    words = ["fsdpconv", "to-safetensors", *paths, "OUT", *options.as_words()]
-    if report.key is None:
-        words += ["--key", "KEY"]
-    if weights and weights.kind is not Kind.TRAINING_STATE and not (weights.config or options.model or options.layout):
-        words += ["--model", named_base(job.folders) or "BASE_MODEL"]
-    if weights and weights.lora and not weights.lora.settings.origin:
-        words += ["--lora-alpha", "ALPHA"]
-    locations = (*paths, options.model, options.tokenizer, options.layout, options.lora_config)
-    if any(each and Location(each).secret != each for each in locations):
-        job.notes.tell("The command shows each URL without its password and query. Put them back before you run it.")
-    return shlex.join(words)

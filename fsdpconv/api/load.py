@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
-from fsdpconv.api.conversion import verify_source
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.job import Job, open_job
+from fsdpconv.lora.validate import scales
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import ThreadPool
-from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.soundness import compare_copies
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.stages import prepare, verify_source
+from fsdpconv.pipeline.validate import compare_replicas
 from fsdpconv.pipeline.values import report_values
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import LazyTensor
 from fsdpconv.tensors.stored import files_behind
-from fsdpconv.weights import Weights
 
 if TYPE_CHECKING:
     import torch
@@ -40,8 +40,8 @@ def _to_torch(name: str, lazy: LazyTensor) -> torch.Tensor:
 class TensorHandle:
     """One tensor of an open checkpoint. Nothing of it is read until `to_torch`."""
 
-    def __init__(self, name: str, weights: Weights, job: Job) -> None:
-        self._name, self._tensor, self._weights, self._job = name, weights.tensors[name], weights, job
+    def __init__(self, name: str, result: Result, job: Job) -> None:
+        self._name, self._tensor, self._result, self._job = name, result.tensors[name], result, job
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,15 +60,16 @@ class TensorHandle:
         """Read this tensor, and no other, into a new contiguous CPU tensor."""
         # Notes of its own, so that a refusal of this tensor does not stand in the way of the next.
         job = replace(self._job, notes=Notes(self._job.options.policy), reads_weights=True)
-        origins = self._weights.origins_of(self._name)
-        stored = tuple({name: each[name] for name in origins if name in each} for each in self._weights.stored)
-        alone = compare_copies(replace(self._weights, tensors={self._name: self._tensor}, stored=stored), job)
+        origins = self._result.origins_of(self._name)
+        stored = tuple({name: each[name] for name in origins if name in each} for each in self._result.stored)
+        alone = replace(self._result, tensors={self._name: self._tensor}, stored=stored)
+        compare_replicas(alone, alone.resolved, job)
         tensor = _to_torch(self._name, self._tensor)
         job.open_files.crcs.finish()
         for file in files_behind(self._tensor):
             if not file.remote:  # There it would cost a request for each tensor.
                 file.require_unchanged()
-        report_values(alone, job.notes)
+        report_values(alone, alone.resolved, job, job.notes)
         job.notes.enforce()
         return tensor
 
@@ -106,13 +107,15 @@ def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpo
     options, open_files = parse_options(reading), OpenFiles()
     try:
         job = replace(open_job(src, options, open_files, Notes(options.policy)), reads_weights=False)
-        weights = steps.run(job, skip=steps.FOR_A_STATE_DICT)
+        result = prepare(job, as_state_dict=True)
+        if result.resolved.lora:
+            scales(result.resolved.lora, result.kind)  # An unknown alpha is refused now, and not at the first read.
         job.notes.enforce()
         job.begin_checking()
     except BaseException:
         open_files.close()
         raise
-    return OpenCheckpoint({name: TensorHandle(name, weights, job) for name in weights.tensors}, open_files)
+    return OpenCheckpoint({name: TensorHandle(name, result, job) for name in result.tensors}, open_files)
 
 
 def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, torch.Tensor]:
@@ -120,8 +123,8 @@ def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, t
     options = parse_options(reading)
     with OpenFiles() as open_files:
         job = open_job(src, options, open_files, Notes(options.policy))
-        weights = steps.run(job, skip=steps.FOR_A_STATE_DICT)
-        tensors = weights.tensors
+        result = prepare(job, as_state_dict=True)
+        tensors = result.tensors
         job.notes.enforce()
         import torch  # noqa: F401 - once here, and not in several threads at a time
 
@@ -130,5 +133,5 @@ def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, t
         loaded = map_fetching(
             pool, lambda name: _to_torch(name, tensors[name]), list(tensors), lambda name: whole(tensors[name])
         )
-        verify_source(job, weights)
+        verify_source(result, job)
     return dict(zip(tensors, loaded, strict=True))

@@ -6,18 +6,16 @@ from pathlib import Path
 from typing import Unpack
 
 from fsdpconv.api.arguments import check_threads, shard_size
-from fsdpconv.api.conversion import verify_source
 from fsdpconv.codes import Code
 from fsdpconv.job import open_job
 from fsdpconv.model.folders import CONFIG
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.parallel import Progress, ThreadPool
-from fsdpconv.pipeline import steps
-from fsdpconv.pipeline.ties import drop_tied_copies
+from fsdpconv.pipeline.stages import prepare, verify_source
 from fsdpconv.pipeline.values import read_through, report_values
-from fsdpconv.pipeline.verdict import Summary
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.weights import Summary
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.sinks.hub.contents import CARD, is_converted, model_files
 from fsdpconv.writers.sinks.hub.sink import HubSink
@@ -74,39 +72,40 @@ def push(
             }
             require_within_limits(sizes)
             pool = None if dry_run else ThreadPool(threads)
-            as_it_is = _verdict_as_it_is(paths[0], options, open_files, notes, pool)
+            as_it_is = _validate_as_it_is(paths[0], options, open_files, notes, pool)
             return _push_files(files, sizes, target, dry_run, as_it_is, notes)
         job = open_job(paths, options, open_files, notes)
-        weights = steps.run(job)
+        result = prepare(job)
         notes.enforce()
         # The Hub advises against commits of many files, which time out.
-        usual = max(_USUAL_SHARD, sum(tensor.nbytes for tensor in weights.tensors.values()) * 5 // (4 * ADVISED_FILES))
-        plan = plan_folder(weights, job, largest_shard or usual, None, ())
+        usual = max(_USUAL_SHARD, sum(tensor.nbytes for tensor in result.tensors.values()) * 5 // (4 * ADVISED_FILES))
+        plan = plan_folder(result, job, largest_shard or usual, None, ())
         sink = HubSink(target, plan, ThreadPool(threads, progress, remote=open_files.has_remote), notes)
         notes.enforce()
         sink.dry_run()
         if not dry_run:
             job.begin_checking()
-            deliver(plan, sink, notes, partial(verify_source, job, weights))
+            deliver(plan, sink, notes, partial(verify_source, result, job))
             open_files.crcs.tell(notes)
     names, size = sorted(plan.names), sum(file.size for file in plan.files)
-    changes = list(map(str, weights.config.changes)) if weights.config and CONFIG in names else []
-    verdict, loads = str(weights.verdict), notes.decision.loads(weights.verdict.loads)
+    changes = list(map(str, result.config.changes)) if result.config and CONFIG in names else []
+    verdict, loads = str(result.summary), notes.decision.loads(result.summary.loads)
     return Pushed(
         repo_id, sink.url, dry_run, names, size, sink.removed, notes.decisions, notes.warnings, verdict, changes, loads
     )
 
 
-def _verdict_as_it_is(
+def _validate_as_it_is(
     folder: str, options: Options, open_files: OpenFiles, notes: Notes, pool: ThreadPool | None
 ) -> Summary:
     """A folder of safetensors may come from anywhere, so it is judged as a checkpoint is. With a `pool`, values too."""
     job = open_job(folder, options, open_files, Notes(quiet=True))
-    weights = steps.run(job, skip=[drop_tied_copies])
+    result = prepare(job)
     # What the folder lacks, the repository may have.
     notes.add(each for each in job.notes.problems if each.code not in (Code.NO_CONFIG, Code.NO_TOKENIZER))
-    changes = [each for each in (weights.config.changes if weights.config else ()) if "dtype" not in each.path[-1]]
-    if weights.stored_naming.foreign or (weights.fit and weights.fit.spelling.prefix.removed) or changes:
+    changes = [each for each in (result.config.changes if result.config else ()) if "dtype" not in each.path[-1]]
+    match = result.resolved.match
+    if result.resolved.stored_naming.foreign or (match and match.keys.prefix.removed) or changes:
         reason = f"config.json needs {changes[0]}" if changes else "it has other names"
         notes.report(
             Code.UNCONVERTED,
@@ -115,13 +114,13 @@ def _verdict_as_it_is(
         )
     notes.enforce()
     if pool:
-        read_through(weights.tensors, pool)
-        report_values(weights, notes)
-    return weights.verdict
+        read_through(result.tensors, pool)
+        report_values(result, result.resolved, job, notes)
+    return result.summary
 
 
 def _push_files(
-    files: dict[str, bytes | Path], sizes: dict[str, int], target: Target, dry_run: bool, verdict: Summary, notes: Notes
+    files: dict[str, bytes | Path], sizes: dict[str, int], target: Target, dry_run: bool, summary: Summary, notes: Notes
 ) -> Pushed:
     url, removed = None, list[str]()
     notes.enforce()
@@ -139,6 +138,6 @@ def _push_files(
         removed,
         notes.decisions,
         notes.warnings,
-        str(verdict),
-        loads=notes.decision.loads(verdict.loads),
+        str(summary),
+        loads=notes.decision.loads(summary.loads),
     )

@@ -9,9 +9,9 @@ from fsdpconv.locations import PathLike
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import Progress
-from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.stages import prepare
 from fsdpconv.storage.open_files import OpenFiles
-from fsdpconv.weights import Weights
 
 
 def to_torch(
@@ -27,8 +27,8 @@ def to_torch(
     """Write one file that `torch.load(weights_only=True)` opens, as `fsdpconv to-torch` does."""
     options = parse_options(reading)
 
-    def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Weights]:
+    def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Result]:
         job = open_job(src, options, open_files, notes)
-        return job, steps.run(job, skip=steps.FOR_A_STATE_DICT)
+        return job, prepare(job, as_state_dict=True)
 
     return write(source, out, WriteOptions(None, dry_run, overwrite, fsync, progress), options.policy)

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 
 from fsdpconv.api.arguments import check_threads, local_output
-from fsdpconv.api.conversion import Conversion, summarise, verify_source
+from fsdpconv.api.conversion import Conversion, summarise
 from fsdpconv.errors import OutputError, UsageError
 from fsdpconv.job import Job
 from fsdpconv.locations import Location, PathLike, local_path
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options
 from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.stages import verify_source
 from fsdpconv.pipeline.values import has_seen_damage
 from fsdpconv.problems import Policy
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import plural
-from fsdpconv.weights import Weights
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.layouts.torch_file import plan_torch_file
 from fsdpconv.writers.plan import Part
@@ -29,7 +30,7 @@ from fsdpconv.writers.sinks.sink import Sink, SinkOptions, deliver
 
 _TRAINING_STATE = re.compile(r"trainer_state\.json|(optimizer|scheduler)\.(pt|bin)|(rng_state|random_states).*")
 
-Source = Callable[[OpenFiles, Notes], tuple[Job, Weights]]
+Source = Callable[[OpenFiles, Notes], tuple[Job, Result]]
 """Opens what is to be written, and takes it through the steps."""
 
 
@@ -60,29 +61,29 @@ def write(source: Source, out: PathLike, writing: WriteOptions, policy: Policy) 
     started, notes, part = time.monotonic(), Notes(policy), writing.part
     with OpenFiles() as open_files:
         existing, make_sink = _prepare(out, writing, open_files)
-        job, weights = source(open_files, notes)
+        job, result = source(open_files, notes)
         notes.enforce()
         place = open_files.place(out)
         if writing.shard_size is None:
-            plan = plan_torch_file(_file_name(out, open_files), weights, notes)
+            plan = plan_torch_file(_file_name(out, open_files), result, job)
         else:
-            plan = plan_folder(weights, job, writing.shard_size, place, existing)
+            plan = plan_folder(result, job, writing.shard_size, place, existing)
         if part.of > len(plan.streamed):
             notes.tell(
                 f"{plural(len(plan.streamed), 'shard')} cannot occupy {part.of} workers: lower --max-shard-size."
             )
-        fingerprint = plan.fingerprint((job.options.identity(), weights.identity))
-        is_damaged = partial(has_seen_damage, weights)
+        fingerprint = plan.fingerprint((job.options.fingerprint(), result.fingerprint))
+        is_damaged = partial(has_seen_damage, result, job)
         options = SinkOptions(fingerprint, part, writing.resume, writing.fsync, writing.verify, is_damaged, writing.run)
         pool = ThreadPool(writing.threads, writing.progress, remote=open_files.has_remote)
         sink = make_sink(plan, options, pool, notes)
         notes.enforce()
         if writing.dry_run:
             sink.dry_run()
-            return summarise(job, weights, plan, out, None, started)
+            return summarise(job, result, plan, out, None, started)
         job.begin_checking()
-        outcome = deliver(plan, sink, notes, partial(verify_source, job, weights))
-    return summarise(job, weights, plan, out, outcome, started)
+        outcome = deliver(plan, sink, notes, partial(verify_source, result, job))
+    return summarise(job, result, plan, out, outcome, started)
 
 
 def refuse_training_state(out: str, names: list[str]) -> None:

@@ -7,7 +7,7 @@ import signal
 import sys
 
 import fsdpconv
-from fsdpconv.cli import commands, quick
+from fsdpconv.cli.app import run_app
 from fsdpconv.cli.output import WarningPrinter, say, say_json
 from fsdpconv.codes import Code
 from fsdpconv.errors import Error, UsageError
@@ -19,24 +19,11 @@ _SIGNALLED = 128
 _INTERRUPTED = 130
 
 
-def _dispatch(arguments: list[str]) -> int:
-    if arguments and arguments[0] in commands.NAMES:
-        command = commands.load(arguments[0])
-        if (given := quick.parse(command, arguments[1:])) is not None:
-            return command.run(**given)
-    from fsdpconv.cli.app import run_app
-
-    if not arguments:
-        run_app(["--help"])
-        return _WRONG_USAGE
-    return run_app(arguments)
-
-
 def run(arguments: list[str]) -> int:
     printer = WarningPrinter()
     LOG.addHandler(printer)
     try:
-        return _dispatch(arguments)
+        return run_app(arguments) if arguments else run_app(["--help"]) or _WRONG_USAGE
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:

@@ -1,11 +1,13 @@
 """How a command declares its parameters, and those that several commands share."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from fsdpconv.errors import UsageError
+from fsdpconv.options import OTHER, USUAL, Options
 
-USUAL, RESULT, OTHER = "Usual options", "The result", "Other options"
+RESULT = "The result"
 
 
 class Parameter(NamedTuple):
@@ -79,37 +81,16 @@ FSYNC = grouped(
     Parameter("no_fsync", bool, "Do not wait for the disk."),
 )
 SHARD_SIZE = Parameter("max_shard_size", str, "The largest file, such as 500MiB. Default: 5GB.", "SIZE", group=RESULT)
-READING = (
-    Parameter("model", str, "The base model, for its config and tokenizer.", "DIR|HUB_ID"),
-    Parameter("dtype", str, "Cast to bf16, fp16 or fp32. Default: as stored.", "TYPE"),
-    Parameter("step", str, "Which of a run's checkpoints to take.", "latest|N|all"),
-    Parameter("strict", bool, "Refuse if there is any warning."),
-    Parameter("allow", list, "Go on in spite of the problem with this code. Repeatable.", "CODE"),
-    *grouped(
-        "The model",
-        Parameter("tokenizer", str, "The trained tokenizer and chat template, ahead of all others.", "DIR|HUB_ID"),
-        Parameter("set_config", list, "Change config.json; null removes a field. Repeatable.", "KEY=JSON"),
-        Parameter("trainer", str, "Whose names the checkpoint has, such as gpt-fast. Default: recognised.", "NAME"),
-        Parameter("names", str, "Default: hub, the names of published checkpoints.", "hub|stored"),
-        Parameter("layout", str, "For flat parameters: model.py:build, a state dict, or JSON.", "X"),
-        Parameter("trust_remote_code", bool, "Run the model code that a config's auto_map names."),
-    ),
-    *grouped(
-        "Choosing tensors",
-        Parameter("key", str, "The part of the checkpoint to read, such as ema. Default: the weights.", "PATH"),
-        Parameter("include", list, "Keep only these tensors. Repeatable.", "GLOB"),
-        Parameter("exclude", list, "Leave these tensors out. Repeatable.", "GLOB"),
-        Parameter("rename", list, "Rename tensors. OLD is a regular expression. Repeatable.", "OLD=NEW"),
-        Parameter("fill_missing", bool, "Take absent tensors from --model."),
-        Parameter("keep_fp32", list, "Do not cast these tensors. Repeatable.", "GLOB"),
-    ),
-    *grouped(
-        "LoRA",
-        Parameter("lora", str, "What to do with it: auto (default), merge, adapter or keep.", "MODE"),
-        Parameter("lora_config", str, "The training run's adapter_config.json.", "FILE"),
-        Parameter("lora_alpha", float, "The training run's lora_alpha.", "N"),
-    ),
-    Parameter("no_crc", bool, "Copy without checking the stored CRCs.", group=OTHER),
+_KINDS: dict[object, type] = {bool: bool, tuple[str, ...]: list, float | None: float}
+READING = tuple(
+    Parameter(
+        each.name,
+        _KINDS.get(each.type, str),
+        each.metadata["help"],
+        each.metadata["metavar"],
+        group=each.metadata["group"],
+    )
+    for each in fields(Options)
 )
 WRITING = (
     Parameter("overwrite", bool, "Replace the model that OUT holds."),

@@ -1,7 +1,9 @@
 """Merges adapters into base weights, or says why that cannot be done exactly."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.lora import placement
@@ -36,6 +38,17 @@ _UNDERSTOOD_FACTORS = (
     "lora_velora_",
     "lora_monteclora_",
 )
+
+
+class Lora(NamedTuple):
+    """All that is known of a checkpoint's adapter."""
+
+    tensors: PeftTensors
+    settings: Settings
+    model: AdaptedModel | None
+    """None if it is not known."""
+    placements: Sequence[Placement] = ()
+    """Of a merge."""
 
 
 def _cannot(reason: str) -> UnsupportedError:

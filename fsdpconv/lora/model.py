@@ -2,55 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from fsdpconv.lora.settings import Settings
 from fsdpconv.lora.split import PeftTensors
-from fsdpconv.matching import keys
 from fsdpconv.matching.architecture import Architecture
-from fsdpconv.matching.forms import Form
-from fsdpconv.matching.keys import Choice, KnownKeys, map_published_keys
-from fsdpconv.matching.matcher import usual_place
-from fsdpconv.matching.sources import ArchitectureSource, BaseHeaders
-from fsdpconv.model.config import Config
+from fsdpconv.matching.keys import Choice, KnownKeys, Prefix, map_published_keys
+from fsdpconv.matching.match import Hints
+from fsdpconv.matching.matcher import Matcher
+from fsdpconv.matching.sources import BaseHeaders
+from fsdpconv.model.classes import task_of
 from fsdpconv.names.naming import translate
 from fsdpconv.names.rules import Table, Translation
-from fsdpconv.names.templates import folded
-from fsdpconv.tensors.lazy import Shape, Tensors
+from fsdpconv.tensors.dtypes import F32
+from fsdpconv.tensors.lazy import MetaTensor, Shape, Tensors
 
-# PEFT's tasks, by the endings of the classes that they are for.
-TASKS = {
-    "ForCausalLM": "CAUSAL_LM",
-    "LMHeadModel": "CAUSAL_LM",
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "ForQuestionAnswering": "QUESTION_ANS",
-}
+
+def find_adapted_model(
+    peft: PeftTensors, settings: Settings, matcher: Matcher, *, is_class_chosen: bool
+) -> AdaptedModel | None:
+    """Matches the weights that the adapter is for, and the whole tensors that come with it."""
+    tensors = {name: each for name, each in (peft.base | peft.saved).items() if name.endswith((".weight", ".bias"))}
+    for module in peft.tokens:
+        tensors.setdefault(f"{module}.weight", MetaTensor(F32, ()))
+    targeted = [name.rpartition(".")[2] for name in settings.fields.get("target_parameters") or ()]
+    for target in peft.targets:
+        leaves = [leaf for leaf in targeted if settings.lists("target_parameters", f"{target.name}.{leaf}")]
+        usual = "down_proj" if target.name.endswith(".experts") else "weight"
+        shape = (*target.up.shape[:1], *target.down.shape[-1:])
+        tensors.setdefault(f"{target.name}.{leaves[0] if leaves else usual}", MetaTensor(F32, shape))
+    task = str(settings.fields.get("task_type"))
+    match = matcher.match(tensors, Hints(is_adapter=True, task=task, is_class_chosen=is_class_chosen))
+    if match is None:
+        return None
+    # The tensors that the adapter does not touch take after those that it does.
+    known_keys, used = match.keys.known_keys, match.keys.used
+    has_old_names = any(form is not known_keys.forms[number].memory for number, form in used.items())
+    forms = {
+        n: used.get(n, each.published if has_old_names else each.memory) for n, each in enumerate(known_keys.forms)
+    }
+    return AdaptedModel(known_keys, match.keys.prefix, forms, has_old_names, not isinstance(match.source, BaseHeaders))
 
 
 @dataclass(frozen=True)
 class AdaptedModel:
-    vocabulary: KnownKeys
-    prefix: keys.Prefix
+    known_keys: KnownKeys
+    prefix: Prefix
     """Leads from the adapter's names to the class's."""
     forms: Choice
-    """An adapter from transformers 4 has the published forms, and one from 5 those in memory."""
+    has_old_names: bool
+    """An adapter from transformers 4 has the published names, and one from 5 those in memory."""
     is_ordered: bool
     """Whether the tensors are known in the model's own order."""
 
     @property
     def architecture(self) -> Architecture:
-        return self.vocabulary.architecture
+        return self.known_keys.architecture
 
     @property
     def task(self) -> str | None:
-        return _task_of(self.architecture.name)
-
-    @property
-    def has_old_names(self) -> bool:
-        """Whether the adapter has transformers 4's, where 5 has others."""
-        return any(form is not self.vocabulary.forms[number].memory for number, form in self.forms.items())
+        return task_of(self.architecture.name)
 
     @cached_property
     def _to_adapter(self) -> Table:
@@ -61,7 +73,7 @@ class AdaptedModel:
         meta_tensors: Tensors = {
             name: parameter.meta_tensor() for name, parameter in self.architecture.parameters.items()
         }
-        return translate([self.vocabulary.from_memory(self.forms), self._to_adapter], meta_tensors)
+        return translate([self.known_keys.from_memory(self.forms), self._to_adapter], meta_tensors)
 
     @cached_property
     def _names(self) -> dict[str, str]:
@@ -101,78 +113,5 @@ class AdaptedModel:
 
     def renamed(self, base: Tensors) -> Tensors:
         """A published model's weights, under the adapter's names."""
-        naming = map_published_keys(base, self.vocabulary).naming(self.forms, modernise=True)
+        naming = map_published_keys(base, self.known_keys).naming(self.forms, modernise=True)
         return self._to_adapter.translate(naming.to_published(base).tensors).tensors
-
-
-def _task_of(name: str) -> str | None:
-    return next((task for ending, task in TASKS.items() if name.endswith(ending)), None)
-
-
-def find_adapted_model(
-    peft: PeftTensors, config: Config, task: object, sources: Sequence[ArchitectureSource]
-) -> AdaptedModel | None:
-    """The class that has a place for most of the tensors, by their names. `task` is the one that PEFT was given."""
-    best: tuple[tuple[int, ...], AdaptedModel] | None = None
-    for source in sources:
-        for name in sorted(source.classes(config), key=lambda name: name != config.class_name):
-            architecture = source.describe(name, config)
-            for rank, model in _attempts(peft, architecture, config, task, source) if architecture else ():
-                best = (rank, model) if best is None or rank < best[0] else best
-            if best and not any(best[0][:-1]):
-                break
-        if best and not best[0][0]:
-            break
-    return best[1] if best else None
-
-
-def _attempts(
-    peft: PeftTensors, architecture: Architecture, config: Config, task: object, source: ArchitectureSource
-) -> Iterable[tuple[tuple[int, ...], AdaptedModel]]:
-    """With each a rank, of which lower is better."""
-    vocabulary = KnownKeys(architecture)
-    modules = {name.rpartition(".")[0] for name in vocabulary.known}
-    known = vocabulary.known | {f"{module}.*" for module in modules}
-    weights = (name for name in (*peft.base, *peft.saved) if name.endswith((".weight", ".bias")))
-    names = [*(f"{module}.*" for module in (*peft.adapted_modules, *peft.tokens)), *weights]
-    for wrapper in dict.fromkeys(["", *keys.likely_wrappers(names, known, architecture.base_prefix)]):
-        prefix = keys.changing(wrapper, names, known, architecture.base_prefix)
-        inside = {folded(_in_class(name, prefix, known)) for name in names}
-        is_other_task = (
-            task in TASKS.values() and task != _task_of(architecture.name) and _has_task(source, config, task)
-        )
-        rank = (
-            len(inside - known),
-            is_other_task,
-            bool(prefix.added),
-            architecture.name != config.class_name,
-            len(wrapper) if wrapper not in peft.wrappers else 0,
-            usual_place(architecture.name),
-        )
-        is_ordered = not isinstance(source, BaseHeaders)
-        yield rank, AdaptedModel(vocabulary, prefix, _forms_in_use(inside, vocabulary), is_ordered)
-
-
-def _has_task(source: ArchitectureSource, config: Config, task: object) -> bool:
-    """PEFT's CAUSAL_LM is also given to multimodal classes, so it tells nothing."""
-    return task != "CAUSAL_LM" and any(_task_of(name) == task for name in source.classes(config))
-
-
-def _in_class(name: str, prefix: keys.Prefix, known: Collection[str]) -> str:
-    name = name.removeprefix(f"{prefix.removed}.")
-    return f"{prefix.added}.{name}" if prefix.added and folded(name) not in known else name
-
-
-def _forms_in_use(names: set[str], vocabulary: KnownKeys) -> Choice:
-    """`names` are folded. Tensors that the adapter does not touch take after those that it does."""
-
-    def is_used(name: str) -> bool:
-        return folded(name) in names or f"{folded(name).rpartition('.')[0]}.*" in names
-
-    used: dict[int, Form] = {}
-    for number, forms in enumerate(vocabulary.forms):
-        for form in (forms.memory, forms.published, *forms.others):
-            if any(map(is_used, form.names)):
-                used.setdefault(number, form)
-    is_old = any(form is not vocabulary.forms[number].memory for number, form in used.items())
-    return {n: used.get(n, forms.published if is_old else forms.memory) for n, forms in enumerate(vocabulary.forms)}

@@ -57,7 +57,7 @@ class KnownKeys:
 
 @dataclass(frozen=True)
 class KeyMapping:
-    vocabulary: KnownKeys
+    known_keys: KnownKeys
     prefix: Prefix
     order: list[tuple[int, Form]]
     """Each tensor's forms, with those first that a name of two meanings is taken in."""
@@ -65,38 +65,38 @@ class KeyMapping:
     legacy: list[Rule]
     in_memory: Translation
     """The tensors as the class would hold them. Only their shapes are real."""
-    strangers: list[str]
+    unknown: list[str]
     """The names, without the prefix, that are none of the class's."""
 
     def naming(self, target: Choice, *, modernise: bool = False) -> Naming:
         """The way from this spelling to the `target` forms, or else the usual published ones."""
-        forms = self.vocabulary.forms
+        forms = self.known_keys.forms
         order = sorted(self.order, key=lambda item: self.used.get(item[0]) is not item[1])
         rules = [form.rule_to(target.get(number, forms[number].published)) for number, form in order]
         in_use = [form.rule_to(target.get(number, forms[number].published)) for number, form in self.used.items()]
-        unknown = self.strangers if modernise else [*self.strangers, *(each.before[0] for each in self.legacy)]
+        unknown = self.unknown if modernise else [*self.unknown, *(each.before[0] for each in self.legacy)]
         stages = (self.prefix.rules, self.legacy if modernise else (), rules + _following(unknown, in_use))
-        return Naming("transformers", stages, obstacle=_obstacle(self.strangers, in_use))
+        return Naming("transformers", stages, obstacle=_obstacle(self.unknown, in_use))
 
 
-def map_keys(tensors: Tensors, vocabulary: KnownKeys, wrapper: str, *, saved_by_transformers: bool) -> KeyMapping:
+def map_keys(tensors: Tensors, known_keys: KnownKeys, wrapper: str, *, saved_by_transformers: bool) -> KeyMapping:
     """`saved_by_transformers` decides where names and shapes leave it open whether the tensors are as published."""
-    architecture = vocabulary.architecture
-    prefix = changing(wrapper, tensors, vocabulary.known, architecture.base_prefix)
+    architecture = known_keys.architecture
+    prefix = changing(wrapper, tensors, known_keys.known, architecture.base_prefix)
     unwrapped = Table(prefix.rules).translate(_meta_tensors(tensors))
-    legacy = [rule(name, new) for name in unwrapped.tensors if (new := vocabulary.modernised(name)) != name]
+    legacy = [rule(name, new) for name in unwrapped.tensors if (new := known_keys.modernised(name)) != name]
     modern = unwrapped.followed_by(Table(legacy).translate(unwrapped.tensors)) if legacy else unwrapped
-    order = _order_of_forms(modern.tensors, vocabulary, saved_by_transformers)
-    last = Table([form.rule_to(vocabulary.forms[number].memory) for number, form in order]).translate(modern.tensors)
+    order = _order_of_forms(modern.tensors, known_keys, saved_by_transformers)
+    last = Table([form.rule_to(known_keys.forms[number].memory) for number, form in order]).translate(modern.tensors)
     used = dict(order[position] for position in sorted(last.rules_used, reverse=True))
-    strangers = [name for name in last.unmatched if name not in architecture.parameters]
-    return KeyMapping(vocabulary, prefix, order, used, legacy, modern.followed_by(last), strangers)
+    unknown = [name for name in last.unmatched if name not in architecture.parameters]
+    return KeyMapping(known_keys, prefix, order, used, legacy, modern.followed_by(last), unknown)
 
 
-def map_published_keys(tensors: Tensors, vocabulary: KnownKeys) -> KeyMapping:
+def map_published_keys(tensors: Tensors, known_keys: KnownKeys) -> KeyMapping:
     """For the weights of a published model, which may be of another class of the same type."""
-    wrapper = next(iter(vocabulary.likely_wrappers(tensors)), "")
-    return map_keys(tensors, vocabulary, wrapper, saved_by_transformers=True)
+    wrapper = next(iter(known_keys.likely_wrappers(tensors)), "")
+    return map_keys(tensors, known_keys, wrapper, saved_by_transformers=True)
 
 
 def _meta_tensors(tensors: Tensors) -> Tensors:
@@ -104,32 +104,32 @@ def _meta_tensors(tensors: Tensors) -> Tensors:
     return {name: MetaTensor(F32, tensor.shape) for name, tensor in tensors.items()}
 
 
-def _order_of_forms(tensors: Tensors, vocabulary: KnownKeys, saved_by_transformers: bool) -> list[tuple[int, Form]]:
+def _order_of_forms(tensors: Tensors, known_keys: KnownKeys, saved_by_transformers: bool) -> list[tuple[int, Form]]:
     examples = {folded(name): name for name in tensors}
-    only_in_memory = len(examples.keys() & vocabulary.in_memory - vocabulary.elsewhere - _unchanged(vocabulary))
-    only_elsewhere = len(examples.keys() & vocabulary.elsewhere - vocabulary.in_memory)
+    only_in_memory = len(examples.keys() & known_keys.in_memory - known_keys.elsewhere - _unchanged(known_keys))
+    only_elsewhere = len(examples.keys() & known_keys.elsewhere - known_keys.in_memory)
     is_published = saved_by_transformers if only_in_memory == only_elsewhere else only_elsewhere > only_in_memory
     ranked = []
-    for number, forms in enumerate(vocabulary.forms):
+    for number, forms in enumerate(known_keys.forms):
         likeliest = (forms.published, forms.memory) if is_published else (forms.memory, forms.published)
         for rank, form in enumerate((*likeliest, *forms.others)):
             example = examples.get(folded(form.names[0]))
-            is_ruled_out = example is not None and _shape_rules_out(form, forms, example, tensors, vocabulary)
+            is_ruled_out = example is not None and _shape_rules_out(form, forms, example, tensors, known_keys)
             ranked.append(((is_ruled_out, rank), number, form))
     return [(number, form) for _, number, form in sorted(ranked, key=lambda item: item[0])]
 
 
-def _unchanged(vocabulary: KnownKeys) -> set[str]:
-    return vocabulary.in_memory - {folded(name) for forms in vocabulary.forms for name in forms.memory.names}
+def _unchanged(known_keys: KnownKeys) -> set[str]:
+    return known_keys.in_memory - {folded(name) for forms in known_keys.forms for name in forms.memory.names}
 
 
-def _shape_rules_out(form: Form, forms: Forms, name: str, tensors: Tensors, vocabulary: KnownKeys) -> bool:
+def _shape_rules_out(form: Form, forms: Forms, name: str, tensors: Tensors, known_keys: KnownKeys) -> bool:
     """Where two forms have one name, as a tensor and its transpose may, the shape can tell them apart."""
     namesakes = [other for other in (forms.memory, forms.published, *forms.others) if other.names == form.names]
     if len(namesakes) < 2 or len(form.names) > 1:
         return False
     translation = Table([form.rule_to(forms.memory)]).translate({name: tensors[name]})
-    parameters = vocabulary.architecture.parameters
+    parameters = known_keys.architecture.parameters
     misshapen = [
         key for key, t in translation.tensors.items() if key in parameters and parameters[key].shape != t.shape
     ]
@@ -151,10 +151,10 @@ def _following(names: Iterable[str], rules: list[Rule]) -> list[Rule]:
     return [rule(sources[0], name) for name, sources in moved.items()]
 
 
-def _obstacle(strangers: list[str], rules: list[Rule]) -> UnsupportedError | None:
+def _obstacle(unknown: list[str], rules: list[Rule]) -> UnsupportedError | None:
     """A tensor that is cut up or joined cannot take its scales along."""
     reshaped = [Template(name) for each in rules if each.ops for name in each.before]
-    for name in strangers:
+    for name in unknown:
         if not reshaped or not is_quantization_state(name):
             continue
         stems = [name[:end] for end, letter in enumerate(name) if letter in "._"]

@@ -1,16 +1,21 @@
-"""Finds the class, the prefix, the vocabulary and the labels under which some tensors fit best."""
+"""Finds the class that a model's tensors, or an adapter's, belong to.
+
+Each class of the config's model type is compared with the tensors, behind each likely wrapper's prefix, and the best
+match is taken. The config's own class comes first, so a sound checkpoint takes one comparison.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import NamedTuple
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.matching.architecture import Architecture
-from fsdpconv.matching.keys import KeyMapping, KnownKeys, map_keys, map_published_keys
-from fsdpconv.matching.match import Circumstances, Match, compare
+from fsdpconv.matching.keys import KnownKeys, map_keys, map_published_keys
+from fsdpconv.matching.match import Hints, Match, compare
 from fsdpconv.matching.resizing import resizings
 from fsdpconv.matching.sources import (
     ArchitectureSource,
@@ -20,321 +25,339 @@ from fsdpconv.matching.sources import (
     InstalledTransformers,
 )
 from fsdpconv.model import roles
+from fsdpconv.model.classes import task_of
 from fsdpconv.model.config import Config, Library
 from fsdpconv.names.templates import folded
 from fsdpconv.tensors.lazy import Tensors
 
+_TABLE = BuiltInTable()
+_MASKED, _CAUSAL = ("ForMaskedLM",), ("ForCausalLM", "LMHeadModel")
 # Where several classes have the same tensors, the usual one comes first.
 _USUAL_ORDER = (
     "ForConditionalGeneration",
-    "ForMaskedLM",
-    "ForCausalLM",
-    "LMHeadModel",
+    *_MASKED,
+    *_CAUSAL,
     "ForSequenceClassification",
     "ForImageClassification",
     "ForTokenClassification",
     "Model",
 )
-_MASKED, _CAUSAL = ("ForMaskedLM",), ("ForCausalLM", "LMHeadModel")
-
-
-def usual_place(name: str) -> int:
-    return next((place for place, ending in enumerate(_USUAL_ORDER) if name.endswith(ending)), len(_USUAL_ORDER))
-
-
-@dataclass(frozen=True)
-class Search:
-    tensors: Tensors
-    config: Config
-    circumstances: Circumstances
-    base: Tensors
-    """The weights of --model, if it has any."""
-    base_config: Config | None = None
-    """The config that those are for."""
-
-    def best(self, source: ArchitectureSource) -> Match | None:
-        """Among the classes that the authority knows."""
-        own = self.config.class_name
-        classes = sorted(source.classes(self.config), key=lambda name: name != own)
-        fits: list[Match] = []
-        for name in classes[:1] if self.circumstances.is_class_chosen and own in classes else classes:
-            for fit in self._fits(source, name):
-                fits.append(fit)
-                if name == own and self._settles_it(fit):
-                    return fit
-        own_fit = min((fit for fit in fits if fit.architecture.name == own), key=self.rank, default=None)
-        if not own and self.base_config:  # A config that a run has saved need not name its class.
-            meant = next((fit for fit in fits if fit.architecture.name == self.base_config.class_name), None)
-            fits = [fit for fit in fits if not (meant and _only_strips_base_prefix(fit, meant))]
-        fits = sorted((fit for fit in fits if self._may_replace(fit, own_fit)), key=self.rank)
-        if not fits:
-            return None
-        refuse_twins(fits[0])
-        best, *equals = self._not_ruled_out([fit for fit in fits if self.rank(fit)[:-1] == self.rank(fits[0])[:-1]])
-        names = dict.fromkeys(fit.architecture.name for fit in equals)
-        rivals = tuple(name for name in names if name != best.architecture.name)
-        # Without its pooler, a sequence classifier has the tensors of a token classifier.
-        is_part = own_fit and _holds_all(own_fit) and (_lacks_layers(own_fit) or "Classification" in own)
-        return replace(best, rivals=rivals, part_of=own if is_part and best.architecture.name != own else None)
-
-    def _not_ruled_out(self, equals: list[Match]) -> list[Match]:
-        """Of classes with the same tensors, those that the config leaves."""
-        names = [fit.architecture.name for fit in equals]
-        ruled_out: tuple[str, ...] = ("Backbone",) if any(name.endswith("Model") for name in names) else ()
-        if any(name.endswith(_MASKED) for name in names) and any(name.endswith(_CAUSAL) for name in names):
-            ruled_out += _MASKED if self.config.fields.get("is_decoder") else _CAUSAL
-        return [fit for fit in equals if not fit.architecture.name.endswith(ruled_out)]
-
-    def as_named(self, source: ArchitectureSource, name: str) -> Match | None:
-        """For one class, with no wrapper to remove."""
-        return next(self._fits(source, name), None)
-
-    def is_exact(self, fit: Match) -> bool:
-        """Whether the model has all of its tensors and no others, or will once the gaps are filled."""
-        found = fit.comparison
-        is_sole = not (fit.rivals or (fit.part_of and not is_encoder_alone(fit)))
-        return is_sole and self._faults(fit) == len(found.outside) and not found.is_misnamed
-
-    def rank(self, fit: Match) -> tuple[object, ...]:
-        """Lower is better."""
-        found, prefix, name = fit.comparison, fit.spelling.prefix, fit.architecture.name
-        is_other_class = name != self.config.class_name
-        return (
-            found.is_another_model,
-            # Another class must account for everything. Otherwise the faults are told as those of the config's own.
-            is_other_class and found.is_another_model,
-            # To lack one tensor fewer is no reason to rename all the others.
-            bool(prefix.removed and found.missing and not self.config.class_name),
-            self._faults(fit),
-            bool(prefix.added) and not self.circumstances.keeps_bare_names,
-            is_other_class,
-            len(found.tolerated),
-            len(prefix.removed),
-            usual_place(name),
-        )
-
-    def _settles_it(self, fit: Match) -> bool:
-        prefix = fit.spelling.prefix
-        is_as_meant = not prefix.removed and (not prefix.added or self.circumstances.keeps_bare_names)
-        found = fit.comparison
-        return is_as_meant and not (
-            (found.mismatched_keys or found.leftover) if self.circumstances.expects_gaps else found.faults
-        )
-
-    def _may_replace(self, fit: Match, own: Match | None) -> bool:
-        """It takes evidence to give up the config's own class: missing tensors may only have been frozen."""
-        name, found = fit.architecture.name, fit.comparison
-        if own is None or name == own.architecture.name:
-            return True
-        if found.unplaced > own.comparison.unplaced or _only_strips_base_prefix(fit, own):
-            return False
-        if not _holds_all(own):
-            return True
-        if own.comparison.missing == [own.architecture.head]:  # T5's bare model has the same names, less its head.
-            return False
-        is_decoder_alone = name.endswith("ForCausalLM") and _lacks_layers(own)
-        return not (found.faults or self.circumstances.fills_gaps or is_decoder_alone)
-
-    def _faults(self, fit: Match) -> int:
-        found = fit.comparison
-        fillable = fit.base.in_memory.tensors.keys() if fit.base and self.circumstances.fills_gaps else set()
-        return found.faults - sum(name in fillable for name in (*found.missing, *found.missing_pooler))
-
-    def _fits(self, source: ArchitectureSource, name: str) -> Iterator[Match]:
-        architecture = source.describe(name, self.config)
-        if architecture is None:
-            return
-        vocabulary = KnownKeys(architecture.untied_as_in(self.config))
-        yield self._resized(self._fit(source, self.config, vocabulary, ""))
-        for wrapper in vocabulary.likely_wrappers(self.tensors):
-            if wrapper and not self._is_from_a_rename(wrapper):
-                try:
-                    yield self._resized(self._fit(source, self.config, vocabulary, wrapper))
-                except AmbiguousError:  # Without that prefix, two tensors would have one name.
-                    continue
-
-    def _is_from_a_rename(self, prefix: str) -> bool:
-        """A wrapper's prefix is removed, but what the user has written is not undone."""
-        inside = (earlier for name, earlier in self.circumstances.renamed.items() if name.startswith(f"{prefix}."))
-        return any(all(f".{prefix}." not in f".{name}" for name in earlier) for earlier in inside)
-
-    def _fit(self, source: ArchitectureSource, config: Config, vocabulary: KnownKeys, wrapper: str) -> Match:
-        given = self.circumstances
-        spelling = map_keys(self.tensors, vocabulary, wrapper, saved_by_transformers=given.saved_by_transformers)
-        base = self._spell_base(vocabulary)
-        is_usual = self._usual_extras(source, vocabulary.architecture.name, base)
-        comparison = compare(self.tensors, spelling, self._left_out(spelling), is_usual, given.quantized)
-        return Match(source, config, spelling, comparison, base)
-
-    def _usual_extras(self, source: ArchitectureSource, name: str, base: KeyMapping | None) -> Callable[[str], bool]:
-        """Tells the tensors that such a model is published with, though its class passes them over."""
-        depth, further = self.config.number("num_hidden_layers") or 0, self.config.number("num_nextn_predict_layers")
-        # Such a layer joins the next token's embedding to the hidden state, which an ordinary one does not.
-        joining = {roles.layer_of(key) for key in self.tensors if ".eh_proj." in key} if further else set()
-        prediction_layers = joining.intersection(range(depth, depth + min(further or 0, len(self.tensors))))
-
-        @cache
-        def unused_in_base() -> set[str]:
-            # Under the base's own config: a layer that only the run's config lacks is no extra.
-            described = source.describe(name, self.base_config or self.config)
-            is_own = name == self.config.class_name  # The base model's head is usual only in a class that has it.
-            return (
-                base.in_memory.tensors.keys() - described.parameters.keys() if base and described and is_own else set()
-            )
-
-        return lambda key: roles.layer_of(key) in prediction_layers or (base is not None and key in unused_in_base())
-
-    def _left_out(self, spelling: KeyMapping) -> set[str]:
-        if not self.circumstances.left_out:
-            return set()
-        everything = self.circumstances.left_out | self.tensors
-        try:
-            whole = map_keys(everything, spelling.vocabulary, spelling.prefix.removed, saved_by_transformers=False)
-        except AmbiguousError:
-            return set()
-        return set(whole.in_memory.tensors)
-
-    def _spell_base(self, vocabulary: KnownKeys) -> KeyMapping | None:
-        if not self.base:
-            return None
-        try:
-            return map_published_keys(self.base, vocabulary)
-        except AmbiguousError:  # It holds some tensor in two forms.
-            return None
-
-    def _resized(self, fit: Match) -> Match:
-        """The same fit under the vocabularies and the number of labels that end its conflicts, if there are such."""
-        resized = fit
-        for adapt in resizings(fit.config) if fit.comparison.mismatched_keys else ():
-            config = adapt(resized.config, resized.architecture, resized.comparison)
-            architecture = config and fit.source.describe(fit.architecture.name, config)
-            if config and architecture:
-                vocabulary = KnownKeys(architecture.untied_as_in(config))
-                attempt = self._fit(fit.source, config, vocabulary, fit.spelling.prefix.removed)
-                if len(attempt.comparison.mismatched_keys) < len(resized.comparison.mismatched_keys):
-                    resized = attempt
-        return fit if resized.comparison.mismatched_keys else resized
-
-
-def is_encoder_alone(fit: Match) -> bool:
-    """An encoder is often trained without its decoder."""
-    return fit.architecture.name.endswith("EncoderModel")
-
-
-def _holds_all(fit: Match) -> bool:
-    """Whether every tensor has its place in the class, under the name that it has there."""
-    return not (fit.comparison.leftover or fit.comparison.mismatched_keys or fit.spelling.prefix.added)
-
-
-def _lacks_layers(fit: Match) -> bool:
-    return any("#" in folded(name) for name in fit.comparison.missing)
-
-
-def _only_strips_base_prefix(fit: Match, own: Match) -> bool:
-    """`model.*` without a head is the config's own class with its head missing, and no wrapped bare model."""
-    is_plausible = not (own.comparison.missing and own.comparison.leftover) and not own.spelling.prefix.added
-    inner = f"{own.spelling.prefix.removed}.{own.architecture.base_prefix}".strip(".")
-    return is_plausible and fit.spelling.prefix.removed == inner != ""
-
-
-_TABLE = BuiltInTable()
-
-
-@dataclass(frozen=True)
-class Knowledge:
-    config: Config
-    transformers: InstalledTransformers
-    headers: BaseHeaders | None
-    """Those of --model, if it has weights that are not quantized."""
-
-    def sources(self) -> list[ArchitectureSource]:
-        """Cheapest first, except that transformers knows more of its classes than any headers show."""
-        headers: list[ArchitectureSource] = [self.headers] if self.headers else []
-        if self.config.library is Library.TRANSFORMERS:
-            cached: list[ArchitectureSource] = [] if self.transformers.runs_own_code(self.config) else [_TABLE]
-            return [*cached, self.transformers, *headers]
-        return [*headers, InstalledDiffusers()] if self.config.library is Library.DIFFUSERS else headers
-
-    def find_fit(self, search: Search) -> Match | None:
-        """None if nobody knows the model."""
-        if self.config.library is not Library.TRANSFORMERS:
-            fit = self._by_headers(search)
-            if self.config.library is Library.DIFFUSERS and (self.config.changes or not (fit and search.is_exact(fit))):
-                return search.best(InstalledDiffusers()) or fit
-            return fit
-        fit = self._by_transformers(search, search.best)
-        if fit and not search.is_exact(fit) and _may_be_another_class(fit, self.transformers):
-            fit = None
-        if fit is None:
-            return None if self.rejection() else self._by_headers(search)
-        return (self._of_a_part(search) if fit.comparison.is_another_model else None) or fit
-
-    def refit(self, search: Search, earlier: Match) -> Match | None:
-        """For tensors that have changed since the `earlier` fit, and for its class."""
-        name = earlier.architecture.name
-        if earlier.source is _TABLE:
-            return self._by_transformers(search, lambda source: search.as_named(source, name))
-        return search.as_named(earlier.source, name)
-
-    def describe(self, fit: Match, config: Config) -> Architecture | None:
-        """The fit's class under another config."""
-        name = fit.architecture.name
-        described = fit.source.describe(name, config)
-        return self.transformers.describe(name, config) if described is None and fit.source is _TABLE else described
-
-    def rejection(self) -> str | None:
-        return self.transformers.rejection(self.config)
-
-    def _by_transformers(self, search: Search, ask: Callable[[ArchitectureSource], Match | None]) -> Match | None:
-        if not self.transformers.runs_own_code(search.config):
-            with suppress(AmbiguousError):
-                if (fit := ask(_TABLE)) and search.is_exact(fit) and _table_knows_the_rivals(fit, search.config):
-                    return fit
-        return ask(self.transformers)
-
-    def _by_headers(self, search: Search) -> Match | None:
-        if self.headers is None or (fit := search.best(self.headers)) is None:
-            return None
-        return fit if search.is_exact(fit) or self.headers.is_of(self.config) else None
-
-    def _of_a_part(self, search: Search) -> Match | None:
-        """One tower may have been trained alone, as AutoModelForCausalLM takes the text side of a multimodal model."""
-        parts = [replace(search, config=config, base_config=None) for config in self.config.parts()]
-        fits = [fit for part in parts if (fit := self._by_transformers(part, part.best)) and not fit.comparison.faults]
-        return replace(fits[0], is_of_a_part=True) if len(fits) == 1 else None
-
-
-def _table_knows_the_rivals(fit: Match, config: Config) -> bool:
-    """To give up the config's own class, it must be certain that no other fits as well."""
-    is_own = fit.architecture.name == config.class_name
-    return is_own or all(_TABLE.describe(name, config) for name in _TABLE.classes(config))
-
-
-def _may_be_another_class(fit: Match, transformers: InstalledTransformers) -> bool:
-    """Whether a misfit may only show that the config names a class of its own, which differs from the library's.
-
-    It takes names that the library's class does not have. Beside the model, those excuse a head but no layer.
-    """
-    config, found = fit.config, fit.comparison
-    if transformers.runs_own_code(config):
-        return False
-    if not config.has_own_code and config.class_name in ("", *transformers.classes(config)):
-        return False
-    known = fit.spelling.vocabulary.known
-    removed = f"{fit.spelling.prefix.removed}."
-    if found.is_misnamed or any(folded(name.removeprefix(removed)) not in known for name in found.unexpected):
-        return True
-    return bool(found.outside) and not any("#" in folded(name) for name in found.missing)
-
-
 _UNTRAINED = re.compile(r"teach|ref|ema|target|frozen", re.IGNORECASE)
 
 
-def refuse_twins(fit: Match) -> None:
-    """The one that fits best need not be the trained one, so any layer of a second model is enough."""
-    prefix = fit.spelling.prefix
+@dataclass(frozen=True)
+class Matcher:
+    """For one config. It decides whom to ask what a class is made of."""
+
+    config: Config
+    transformers: InstalledTransformers
+    base: Tensors = field(default_factory=dict)
+    """The weights of --model, if it has any."""
+    base_config: Config | None = None
+    headers: BaseHeaders | None = None
+    """The same weights as a stand-in for a class that no library knows."""
+
+    def match(self, tensors: Tensors, hints: Hints) -> Match | None:
+        """None if nobody knows the model."""
+        search = _Search(self, tensors, hints)
+        if self.config.library is not Library.TRANSFORMERS:
+            match = search.by_headers()
+            is_certain = match and search.is_exact(match) and not self.config.changes
+            if self.config.library is Library.DIFFUSERS and not is_certain:
+                return search.best(InstalledDiffusers()) or match
+            return match
+        match = search.by_transformers(search.best)
+        if match is None or (not search.is_exact(match) and self._may_be_a_custom_class(match)):
+            return None if self.rejection() else search.by_headers()
+        if match.comparison.is_another_model:
+            # One tower may have been trained alone, as AutoModelForCausalLM takes the text side of a multimodal model.
+            towers = []
+            for config in self.config.parts():
+                part = _Search(replace(self, config=config, base_config=None), tensors, hints)
+                if (found := part.by_transformers(part.best)) and not found.comparison.faults:
+                    towers.append(found)
+            if len(towers) == 1:
+                return replace(towers[0], is_of_a_tower=True)
+        return match
+
+    def compare_again(self, tensors: Tensors, hints: Hints, earlier: Match) -> Match:
+        """With the same class, after tensors have been published, filled in or left out."""
+        search = _Search(self, tensors, replace(hints, saved_by_transformers=True, fills_gaps=False))
+
+        def compare_with(source: ArchitectureSource) -> Match | None:
+            architecture = source.describe(earlier.architecture.name, self.config)
+            return search.attempt(source, architecture, "") if architecture else None
+
+        match = search.by_transformers(compare_with) if earlier.source is _TABLE else compare_with(earlier.source)
+        if match is None:
+            return earlier
+        return replace(
+            earlier,
+            source=match.source,
+            config=match.config,
+            keys=replace(match.keys, prefix=earlier.keys.prefix),
+            comparison=match.comparison,
+        )
+
+    def describe(self, match: Match, config: Config) -> Architecture | None:
+        """The match's class under another config."""
+        name = match.architecture.name
+        described = match.source.describe(name, config)
+        return self.transformers.describe(name, config) if described is None and match.source is _TABLE else described
+
+    def rejection(self) -> str | None:
+        """Why transformers does not accept the config."""
+        return self.transformers.rejection(self.config)
+
+    def _may_be_a_custom_class(self, match: Match) -> bool:
+        """Whether the faults may only show that the config names a class of its own, which differs from the library's.
+
+        That takes names which the library's class does not have. Beside the model, those excuse a head but no layer.
+        """
+        config, found = match.config, match.comparison
+        is_the_librarys = not config.has_own_code and config.class_name in ("", *self.transformers.classes(config))
+        if is_the_librarys or self.transformers.runs_own_code(config):
+            return False
+        names = {folded(name.removeprefix(f"{match.keys.prefix.removed}.")) for name in found.unexpected_keys}
+        if found.is_misnamed or not names <= match.keys.known_keys.known:
+            return True
+        return bool(found.outside) and not _has_layers(found.missing_keys)
+
+
+def match_layout(tensors: Tensors, architecture: Architecture) -> Match:
+    """For a model that --layout describes, and no config."""
+    keys = map_keys(tensors, KnownKeys(architecture), "", saved_by_transformers=False)
+    config = Config({}, {}, architecture.source, beside_checkpoint=False)
+    return Match(_TABLE, config, keys, compare(tensors, keys, Hints(), lambda name: False), None)
+
+
+class _Rank(NamedTuple):
+    """Lower is better, and an earlier field outweighs the later ones."""
+
+    is_another_model: bool
+    is_a_worse_guess: bool
+    """Another class must account for everything, and a prefix is not removed just to lack one tensor fewer."""
+    faults: int
+    is_for_another_task: bool
+    adds_prefix: bool
+    is_other_class: bool
+    tolerated: int
+    prefix_length: int
+
+
+@dataclass(frozen=True)
+class _Search:
+    """For one set of tensors."""
+
+    matcher: Matcher
+    tensors: Tensors
+    hints: Hints
+
+    def by_transformers(self, ask: Callable[[ArchitectureSource], Match | None]) -> Match | None:
+        """The built-in table spares the import, but may only accept an exact match."""
+        config, transformers = self.matcher.config, self.matcher.transformers
+        with suppress(AmbiguousError):
+            if not transformers.runs_own_code(config) and (match := ask(_TABLE)) and self.is_exact(match):
+                # To give up the config's own class, it must be certain that no other matches as well.
+                is_own = match.architecture.name == config.class_name
+                if is_own or all(_TABLE.describe(name, config) for name in _TABLE.classes(config)):
+                    return match
+        return ask(transformers)
+
+    def by_headers(self) -> Match | None:
+        headers = self.matcher.headers
+        match = self.best(headers) if headers else None
+        return match if headers and match and (self.is_exact(match) or headers.is_of(self.matcher.config)) else None
+
+    def is_exact(self, match: Match) -> bool:
+        """Whether the model has all of its tensors and no others, or will once the gaps are filled."""
+        is_sole = not (match.tied_candidates or (match.part_of and not is_encoder_alone(match)))
+        return is_sole and self._faults(match) == len(match.comparison.outside) and not match.comparison.is_misnamed
+
+    def best(self, source: ArchitectureSource) -> Match | None:
+        """Among the classes that the source knows."""
+        config, base_config, own = self.matcher.config, self.matcher.base_config, self.matcher.config.class_name
+        classes = sorted(source.classes(config), key=lambda name: (name != own, _usual_place(name)))
+        rank = partial(self._rank, {task_of(name) for name in classes})
+        matches = []
+        for name in [own] if self.hints.is_class_chosen and own in classes else classes:
+            for match in self._attempts(source, name):
+                if name == own and self._is_decisive(match, rank(match)):
+                    return match
+                matches.append(match)
+
+        # It takes evidence to give up the config's own class, or the base's if a run's config names none.
+        meant = own or (base_config.class_name if base_config else "")
+        own_match = min((each for each in matches if each.architecture.name == meant), key=rank, default=None)
+        if own_match:
+            matches = [each for each in matches if not _only_strips_base_prefix(each, own_match)]
+        if own_match and own:
+            matches = [each for each in matches if self._may_replace(each, own_match)]
+        if not matches:
+            return None
+        lowest = min(map(rank, matches))
+        equals = [each for each in matches if rank(each) == lowest]
+        best, *others = _not_ruled_out(sorted(equals, key=lambda each: _usual_place(each.architecture.name)), config)
+        if self.hints.is_adapter:  # It is too small a part of a model to show the rest.
+            return best
+
+        _refuse_a_second_model(best)
+        name = best.architecture.name
+        tied = dict.fromkeys(each.architecture.name for each in others if each.architecture.name != name)
+        # Without its pooler, a sequence classifier has the tensors of a token classifier.
+        is_part = own_match and _holds_all(own_match) and name != own
+        is_part = is_part and own_match and (_has_layers(own_match.comparison.missing_keys) or "Classification" in own)
+        return replace(best, tied_candidates=tuple(tied), part_of=own if own and is_part else None)
+
+    def _attempts(self, source: ArchitectureSource, name: str) -> Iterator[Match]:
+        """With one class, behind each likely prefix. The likeliest comes first."""
+        architecture = source.describe(name, self.matcher.config)
+        if architecture is None:
+            return
+        for wrapper in dict.fromkeys([*KnownKeys(architecture).likely_wrappers(self.tensors), ""]):
+            if not wrapper:
+                yield self.attempt(source, architecture, "")
+            elif not self._is_from_a_rename(wrapper):
+                with suppress(AmbiguousError):  # Without that prefix, two tensors would have one name.
+                    yield self.attempt(source, architecture, wrapper)
+
+    def attempt(self, source: ArchitectureSource, architecture: Architecture, wrapper: str) -> Match:
+        """Under the vocabulary size and the labels that make the shapes match, if there are such."""
+        first = match = self._compare(source, self.matcher.config, architecture, wrapper)
+        for resize in resizings(first.config) if first.comparison.mismatched_keys else ():
+            config = resize(match.config, match.architecture, match.comparison)
+            resized = config and source.describe(architecture.name, config)
+            if config and resized:
+                other = self._compare(source, config, resized, wrapper)
+                match = min(match, other, key=lambda each: len(each.comparison.mismatched_keys))
+        return first if match.comparison.mismatched_keys else match
+
+    def _compare(self, source: ArchitectureSource, config: Config, architecture: Architecture, wrapper: str) -> Match:
+        matcher, known_keys = self.matcher, KnownKeys(architecture.untied_as_in(config))
+        keys = map_keys(self.tensors, known_keys, wrapper, saved_by_transformers=self.hints.saved_by_transformers)
+        base_keys = None
+        if matcher.base:
+            with suppress(AmbiguousError):  # It holds some tensor in two forms.
+                base_keys = map_published_keys(matcher.base, known_keys)
+
+        # A prediction layer joins the next token's embedding to the hidden state, which an ordinary one does not.
+        depth, further = config.number("num_hidden_layers") or 0, config.number("num_nextn_predict_layers") or 0
+        joining = {roles.layer_of(key) or 0 for key in self.tensors if ".eh_proj." in key} if further else set()
+        prediction_layers = {layer for layer in joining if depth <= layer < depth + further}
+
+        @cache
+        def unused_in_base() -> set[str]:
+            # The base model's head is usual only in a class that has it.
+            if base_keys is None or architecture.name != matcher.config.class_name:
+                return set()
+            # Under the base's own config: a layer that only the run's config lacks is no extra.
+            described = source.describe(architecture.name, matcher.base_config or matcher.config)
+            return base_keys.in_memory.tensors.keys() - described.parameters.keys() if described else set()
+
+        def is_usual(key: str) -> bool:
+            return roles.layer_of(key) in prediction_layers or key in unused_in_base()
+
+        return Match(source, config, keys, compare(self.tensors, keys, self.hints, is_usual), base_keys)
+
+    def _is_from_a_rename(self, prefix: str) -> bool:
+        """A wrapper's prefix is removed, but what the user has written is not undone."""
+        inside = (earlier for name, earlier in self.hints.renamed.items() if name.startswith(f"{prefix}."))
+        return any(all(f".{prefix}." not in f".{name}" for name in earlier) for earlier in inside)
+
+    def _faults(self, match: Match) -> int:
+        """Not counting what --fill-missing will mend."""
+        found = match.comparison
+        fillable = match.base_keys.in_memory.tensors if match.base_keys and self.hints.fills_gaps else {}
+        return found.faults - sum(name in fillable for name in (*found.missing_keys, *found.missing_pooler))
+
+    def _rank(self, tasks: set[str | None], match: Match) -> _Rank:
+        """`tasks` are those that the model type has classes for."""
+        found, prefix, name, task = match.comparison, match.keys.prefix, match.architecture.name, self.hints.task
+        own = self.matcher.config.class_name
+        if own:
+            is_a_worse_guess = name != own and found.is_another_model
+        else:
+            is_a_worse_guess = bool(prefix.removed and found.missing_keys)
+        return _Rank(
+            found.is_another_model,
+            is_a_worse_guess,
+            self._faults(match),
+            # CAUSAL_LM is also given to multimodal classes, so it tells nothing.
+            is_for_another_task=task in tasks - {None, "CAUSAL_LM"} and task != task_of(name),
+            adds_prefix=bool(prefix.added) and not self.hints.keeps_bare_names,
+            is_other_class=name != own,
+            tolerated=len(found.tolerated),
+            prefix_length=len(prefix.removed),
+        )
+
+    def _is_decisive(self, match: Match, rank: _Rank) -> bool:
+        """Whether no other class or prefix could do better than this match with the config's own class."""
+        found = match.comparison
+        if rank.adds_prefix or rank.is_for_another_task or found.extra_keys:
+            return False
+        if match.keys.prefix.removed:
+            return not found.faults
+        # Classes differ in their heads, so all would find the same wrong shapes in the layers.
+        are_of_layers = all(roles.layer_of(name) is not None for name in found.mismatched_keys)
+        missing = set(found.missing_keys + found.missing_pooler)
+        if found.mismatched_keys:
+            missing = {name for name in missing if roles.layer_of(name) is None}
+        return are_of_layers and (self.hints.expects_gaps or not missing)
+
+    def _may_replace(self, match: Match, own: Match) -> bool:
+        """Whether another class may take the place of the config's own, whose missing tensors may have been frozen."""
+        name, found, missing = match.architecture.name, match.comparison, own.comparison.missing_keys
+        if name == own.architecture.name:
+            return True
+        if found.unused_weights > own.comparison.unused_weights:
+            return False
+        if not _holds_all(own):
+            return True
+        lacks_only_the_head = missing == [own.architecture.head]  # T5's bare model has all the other names.
+        is_decoder_alone = name.endswith("ForCausalLM") and _has_layers(missing)
+        return not (found.faults or self.hints.fills_gaps or lacks_only_the_head or is_decoder_alone)
+
+
+def _usual_place(name: str) -> int:
+    return next((place for place, ending in enumerate(_USUAL_ORDER) if name.endswith(ending)), len(_USUAL_ORDER))
+
+
+def _has_layers(names: Iterable[str]) -> bool:
+    return any("#" in folded(name) for name in names)
+
+
+def _holds_all(match: Match) -> bool:
+    """Whether every tensor has its place in the class, under the name that it has there."""
+    return not (match.comparison.extra_keys or match.comparison.mismatched_keys or match.keys.prefix.added)
+
+
+def is_encoder_alone(match: Match) -> bool:
+    """An encoder is often trained without its decoder."""
+    return match.architecture.name.endswith("EncoderModel")
+
+
+def _only_strips_base_prefix(match: Match, own: Match) -> bool:
+    """`model.*` without a head is the config's own class with its head missing, and no wrapped bare model."""
+    is_plausible = not (own.comparison.missing_keys and own.comparison.extra_keys) and not own.keys.prefix.added
+    inner = f"{own.keys.prefix.removed}.{own.architecture.base_prefix}".strip(".")
+    is_other_class = match.architecture.name != own.architecture.name
+    return is_other_class and is_plausible and match.keys.prefix.removed == inner != ""
+
+
+def _not_ruled_out(equals: list[Match], config: Config) -> list[Match]:
+    """Of classes with the same tensors, those that the config leaves."""
+    names = [each.architecture.name for each in equals]
+    ruled_out: tuple[str, ...] = ("Backbone",) if any(name.endswith("Model") for name in names) else ()
+    if any(name.endswith(_MASKED) for name in names) and any(name.endswith(_CAUSAL) for name in names):
+        ruled_out += _MASKED if config.fields.get("is_decoder") else _CAUSAL
+    return [each for each in equals if not each.architecture.name.endswith(ruled_out)]
+
+
+def _refuse_a_second_model(match: Match) -> None:
+    """Such as a policy's reference. The one that matches best need not be the trained one, so any layer is enough."""
+    prefix = match.keys.prefix
     layers = [name for name in prefix.outside if "#" in folded(name)]
-    for other in fit.spelling.vocabulary.likely_wrappers(layers) if prefix.removed else ():
+    for other in match.keys.known_keys.likely_wrappers(layers):
         if other and not f"{prefix.removed}.".startswith(f"{other}."):
             raise several_models([prefix.removed, other])
 

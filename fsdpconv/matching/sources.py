@@ -1,4 +1,4 @@
-"""Who can say what a class is made of: the built-in table, a library, a base model's headers, or a layout."""
+"""Who can say what a class is made of: the built-in table, a library, or a base model's headers."""
 
 from __future__ import annotations
 
@@ -170,16 +170,3 @@ def _has_same_sizes(first: dict[str, Any], second: dict[str, Any]) -> bool:
         if type(one) is int and one != other and not _NOT_STRUCTURAL.search(name):
             return False
     return True
-
-
-class OneArchitecture:
-    """A model that is described whatever the config says, as by --layout."""
-
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
-
-    def classes(self, config: Config) -> list[str]:
-        return [self._architecture.name]
-
-    def describe(self, name: str, config: Config) -> Architecture:
-        return self._architecture

@@ -7,18 +7,14 @@ from contextlib import suppress
 from fsdpconv.errors import Error
 from fsdpconv.model.folders import Folder
 
-# In a model card's front matter: `base_model: Qwen/Qwen3-8B`, or the same as a list of one.
-_CARD_FIELD = re.compile(r"\A---\r?\n(?:(?!---).*\n)*?base_model:\s*(?:-\s*)?['\"]?([^\s'\"]+)")
 _FIELDS = (("adapter_config.json", "base_model_name_or_path"), ("args.json", "model"))
 _PLAUSIBLE = re.compile(r"[\w./~][\w./@~+-]{0,200}")
 
 
 def named_base(folders: list[Folder]) -> str | None:
     beside = [folder for folder in folders if folder.beside_checkpoint]
-    # The Trainer writes its model card into the run's folder, above the steps.
-    runs = [folder.place.parent for folder in beside if re.fullmatch(r"checkpoint-[0-9]+", folder.place.name)]
     with suppress(Error):
-        for name in _claims([*beside, *(Folder(run, str(run), beside_checkpoint=True) for run in runs)]):
+        for name in _claims(beside):
             if isinstance(name, str) and _PLAUSIBLE.fullmatch(name):
                 return name
     return None
@@ -39,6 +35,10 @@ def _claims(folders: list[Folder]) -> Iterator[object]:
             if file in folder.names:
                 yield folder.read_json(file).get(field)
         if "README.md" in folder.names:
-            start = (folder.place / "README.md").open().read(0, 1 << 14).decode("utf-8-sig", "replace")
-            if match := _CARD_FIELD.match(start):
-                yield match[1]
+            import yaml
+
+            start = (folder.place / "README.md").open().read(0, 1 << 14)
+            with suppress(yaml.YAMLError, RecursionError, StopIteration):
+                metadata = next(yaml.load_all(start.partition(b"\n---")[0], yaml.BaseLoader))
+                base = metadata.get("base_model") if isinstance(metadata, dict) else None
+                yield base[0] if isinstance(base, list) and base else base

@@ -4,6 +4,19 @@ import importlib
 from contextlib import suppress
 from typing import Any
 
+# PEFT's tasks, by the endings of the classes that they are for.
+_TASKS = {
+    "ForCausalLM": "CAUSAL_LM",
+    "LMHeadModel": "CAUSAL_LM",
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+}
+
+
+def task_of(name: str) -> str | None:
+    return next((task for ending, task in _TASKS.items() if name.endswith(ending)), None)
+
 
 def classes_of(model_type: str) -> list[str]:
     """Those of the Auto classes, and then any others that its module exports."""

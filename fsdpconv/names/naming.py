@@ -9,7 +9,8 @@ from functools import cached_property
 from fsdpconv.errors import Error
 from fsdpconv.names.rules import Rule, Table, Translation
 from fsdpconv.problems import Problem
-from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.tensors.dtypes import F32
+from fsdpconv.tensors.lazy import LazyTensor, MetaTensor, Tensors
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Naming:
     """Tables that lead, one after the other, from these names to the published ones."""
     foreign: bool = False
     """Whether the first table must have a rule for every tensor, because no name here is a published one."""
-    is_redundant: Callable[[str, LazyTensor], bool] | None = None
+    is_redundant: Callable[[str, LazyTensor], bool] = lambda name, tensor: False
     """Tells the tensors that the published model has no place for, and gives the same outputs without."""
     obstacle: Error | None = None
     """Why these names, though recognised, cannot be published."""
@@ -54,6 +55,11 @@ class Naming:
 
     def from_published(self, tensors: Tensors) -> Translation:
         return translate([Table([rule.inverse() for rule in rules]) for rules in reversed(self.stages)], tensors)
+
+    def stored_names(self, published: Iterable[str]) -> dict[str, list[str]]:
+        """For each published name, what the tensors that hold it are called in this naming."""
+        tensors: Tensors = dict.fromkeys(published, MetaTensor(F32, ()))
+        return self.from_published(tensors).by_source(tensors)
 
 
 PUBLISHED = Naming("published")

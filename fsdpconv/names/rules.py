@@ -55,6 +55,14 @@ class Translation:
     def sources_of(self, name: str) -> tuple[str, ...]:
         return self.sources.get(name, (name,))
 
+    def by_source(self, sources: Iterable[str]) -> dict[str, list[str]]:
+        """For each of the names that were translated, the tensors that were made of it."""
+        made: dict[str, list[str]] = {name: [] for name in sources}
+        for name in self.tensors:
+            for source in self.sources_of(name):
+                made[source].append(name)
+        return made
+
     def followed_by(self, later: Translation) -> Translation:
         """Both as one. `later` was made of this one's tensors."""
         sources = {

@@ -11,6 +11,7 @@ from fsdpconv.errors import DamagedError
 from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Expect, Op, Permute, Split, Trim
 from fsdpconv.names.rules import Rule, rule
+from fsdpconv.names.saved_files import SavedFiles
 from fsdpconv.problems import Problem
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
@@ -38,13 +39,24 @@ class Run:
 class Trainer(NamedTuple):
     name: str
     """As its makers write it. In lower case it is the value of --trainer."""
-    sign: re.Pattern[str]
-    """A name that it has, and transformers does not."""
-    model_types: tuple[str, ...]
-    rules: Callable[[Run], list[Rule]]
+    sign: re.Pattern[str] | None = None
+    """A tensor's name that it has, and transformers does not. None for one that keeps the model's own names."""
+    model_types: tuple[str, ...] = ()
+    rules: Callable[[Run], list[Rule]] = lambda run: []
     head: tuple[str, ...] = ()
     """The output head's names, if it stores none of them where the head is tied."""
-    is_redundant: Callable[[str, LazyTensor], bool] | None = None
+    is_redundant: Callable[[str, LazyTensor], bool] = lambda name, tensor: False
+    """Tells the tensors that the published model gives the same outputs without."""
+    saved: Callable[[SavedFiles], bool] = lambda files: False
+    """Whether the files look like its work."""
+    settings: Callable[[SavedFiles], Mapping[str, Any]] = lambda files: {}
+    """Reads the settings that it stores with a checkpoint."""
+    confirms: Callable[[LazyTensor, Config | None], bool] = lambda tensor, config: True
+    """Given the tensor that has its sign, for a sign that other models have too."""
+    shares_names: Callable[..., bool] = lambda other, tensors, config, has_saved: False
+    """Whether tensors with another trainer's sign are in fact its own."""
+    doubt: str = ""
+    """The refusal if only its sign speaks for it, and that is not enough."""
 
 
 class Attention(NamedTuple):

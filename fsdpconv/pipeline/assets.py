@@ -1,7 +1,6 @@
-"""The step that gathers the files which go beside the weights, and reports those that would not work with them."""
+"""Gathers the files which go beside the weights, and reports those that would not work with them."""
 
 import json
-from dataclasses import replace
 
 from fsdpconv import jsonfile
 from fsdpconv.codes import Code
@@ -9,10 +8,11 @@ from fsdpconv.job import Job
 from fsdpconv.model.assets.collection import collect, config_file, is_asset
 from fsdpconv.model.assets.file import Asset, Assets, report_foreign_links
 from fsdpconv.model.assets.other_library import is_surely_a_models
-from fsdpconv.model.assets.tokenizer import end_token, end_token_id, lacks_vocabulary, tokenizer_home
+from fsdpconv.model.assets.tokenizer import end_token, end_token_id, lacks_vocabulary
 from fsdpconv.model.base_hints import advice_on_base
-from fsdpconv.model.config import Library
+from fsdpconv.model.config import Config, Library
 from fsdpconv.model.folders import CONFIG, Folder
+from fsdpconv.pipeline.results import Resolved
 from fsdpconv.pipeline.vocabulary import validate_tokenizer
 from fsdpconv.text import some
 from fsdpconv.weights import Kind, Weights
@@ -20,23 +20,24 @@ from fsdpconv.weights import Kind, Weights
 _GENERATION = "generation_config.json"
 
 
-def gather_assets(weights: Weights, job: Job) -> Weights:
+def gather_assets(weights: Weights, resolved: Resolved, job: Job) -> Assets:
     # An adapter is loaded on top of a base model, which brings the config, and can bring the tokenizer.
     config = None if weights.kind is Kind.ADAPTER else weights.config
     if config and config.library is Library.DIFFUSERS:
         report_foreign_links(files := {CONFIG: config_file(config, job.folders)}, job.notes)
-        return replace(weights, assets=files)
-    files = collect(job.folders, config, job.notes, job.tokenizer, weights.encoder)
+        return files
+    files = collect(
+        job.folders, config, job.notes, job.tokenizer, resolved.modules.encoder if resolved.modules else None
+    )
     report_foreign_links(files, job.notes)
     is_sound = _all_parse(files, job)
-    home = tokenizer_home([job.tokenizer] if job.tokenizer else job.folders)
     if weights.kind is not Kind.ADAPTER:
-        _report_what_is_absent(weights, home, job)
-    if home and is_sound:
-        validate_tokenizer(weights, home, job)
-    if is_sound and _GENERATION in files:
-        files[_GENERATION] = _stopping_at_the_end_token(files[_GENERATION], weights, home, job)
-    return replace(weights, assets=files)
+        _report_what_is_absent(config, resolved, job)
+    if is_sound:
+        validate_tokenizer(weights, resolved.lora, job)
+        if _GENERATION in files:
+            files[_GENERATION] = _stopping_at_the_end_token(files[_GENERATION], weights, job.tokenizer_home, job)
+    return files
 
 
 def _all_parse(files: Assets, job: Job) -> bool:
@@ -55,22 +56,23 @@ def _all_parse(files: Assets, job: Job) -> bool:
     return is_sound
 
 
-def _report_what_is_absent(weights: Weights, tokenizer: Folder | None, job: Job) -> None:
-    config, notes = weights.config, job.notes
-    if config and config.library is Library.OTHER and weights.embedding is None:
-        if not is_surely_a_models(config) and weights.fit is None:
+def _report_what_is_absent(config: Config | None, resolved: Resolved, job: Job) -> None:
+    match, tokenizer, notes = resolved.match, job.tokenizer_home, job.notes
+    if config and config.library is Library.OTHER and resolved.modules is None:
+        if not is_surely_a_models(config) and match is None:
             notes.report(
                 Code.NO_CONFIG,
                 f"config.json in {config.origin} has no model_type, so transformers cannot open the result.",
                 f"If it is meant for transformers: {advice_on_base(job.folders)}",
             )
         return
-    if config is None and weights.encoder is None:
+    if config is None and resolved.modules is None:
         message = "No config.json was found, so from_pretrained cannot open the result."
         notes.report(Code.NO_CONFIG, message, advice_on_base(job.folders))
     # A model of images or sound has no vocabulary.
-    fit = weights.fit
-    reads_tokens = not (config and fit) or fit.architecture.embedding or "vocab_size" in jsonfile.inline(config.fields)
+    reads_tokens = (
+        not (config and match) or match.architecture.embedding or "vocab_size" in jsonfile.inline(config.fields)
+    )
     # A pipeline keeps the tokenizer of its text encoder in a folder of its own.
     if tokenizer is None and reads_tokens and not job.is_in_pipeline:
         remedy = "Name a folder or Hub id that has one with --tokenizer, or with --model."

@@ -1,15 +1,16 @@
-"""The step for tensors that the model has under several names. Trainers store each; a published model has one."""
+"""Tensors that the model has under several names. Trainers store each name, and a published model has one."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import replace
 
 from fsdpconv.codes import Code
 from fsdpconv.job import Job
-from fsdpconv.matching.architecture import Architecture, Parameter
+from fsdpconv.matching.architecture import Architecture
 from fsdpconv.model import roles
-from fsdpconv.pipeline.knowledge import knowledge_of
+from fsdpconv.pipeline.results import Resolved
 from fsdpconv.tensors.computed import Cast, Scaled
-from fsdpconv.tensors.lazy import LazyTensor, same_bytes
+from fsdpconv.tensors.lazy import same_bytes
 from fsdpconv.tensors.stored import storage_key
 from fsdpconv.text import some
 from fsdpconv.weights import Weights
@@ -21,18 +22,17 @@ _T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "pop2piano", "switch_transformers")
 _T5_SCALING = "scale_decoder_outputs"
 
 
-def tied_groups(weights: Weights, architecture: Architecture | None = None) -> Groups:
+def tied_groups(weights: Weights, resolved: Resolved, architecture: Architecture | None = None) -> Groups:
     """Under the names that the tensors have now, whether they are there or not."""
-    if weights.fit is None:
-        return _guessed_groups(weights)
-    architecture = architecture or weights.fit.architecture
-    architecture = architecture.untied_as_in(weights.config) if weights.config else architecture
-    ties = {
-        alias: kept
-        for alias, kept in architecture.ties.items()
-        if {alias, kept} <= weights.fit.architecture.parameters.keys()
-    }
-    names = weights.names_for({*ties, *ties.values()})
+    config, match = weights.config, resolved.match
+    if match is None:  # Then only the config and the usual names tell.
+        heads = [name for name in weights.tensors if roles.is_head(name)]
+        embedding = roles.main_embedding(weights.tensors) if config and config.ties_head and len(heads) == 1 else None
+        return {embedding: heads} if embedding else {}
+    architecture = architecture or match.architecture
+    ties = (architecture.untied_as_in(config) if config else architecture).ties
+    ties = {alias: kept for alias, kept in ties.items() if {alias, kept} <= match.architecture.parameters.keys()}
+    names = resolved.names_for({*ties, *ties.values()}, weights.tensors)
     groups: Groups = defaultdict(list)
     for alias, kept in ties.items():
         for own_alias, own_kept in zip(names[alias], names[kept], strict=False):
@@ -40,73 +40,72 @@ def tied_groups(weights: Weights, architecture: Architecture | None = None) -> G
     return groups
 
 
-def _guessed_groups(weights: Weights) -> Groups:
-    heads = [name for name in weights.tensors if name.endswith(".weight") and roles.is_head(name)]
-    if weights.config is None or not weights.config.ties_head or len(heads) != 1:
-        return {}
-    embedding = roles.main_embedding(weights.tensors)
-    return {embedding: heads} if embedding else {}
-
-
-def drop_tied_copies(weights: Weights, job: Job) -> Weights:
-    """A copy is dropped only if its bytes are equal. One that was trained apart must be loaded apart."""
-    groups = tied_groups(weights)
-    different = _different(weights, groups)
-    if different:
-        weights, groups = _untied(weights, job, groups, different)
-    if job.options.names == "hub" and not job.options.selects:  # transformers 4 needs the name that is saved.
-        weights = _supplied(weights, {kept: [kept] for kept in groups}, groups)
-    dropped = [
-        alias
-        for kept, aliases in groups.items()
-        for alias in aliases
-        if kept in weights.tensors and alias in weights.tensors and alias not in different
-    ]
-    if dropped:
-        job.notes.tell(f"Dropped {some(dropped, 3)}: tied to a tensor that is kept, and equal to it.")
-    return _without_unsaved(weights.without(set(dropped)), job)
-
-
-def _supplied(weights: Weights, wanted: Groups, groups: Groups) -> Weights:
-    """With the `wanted` names of each group, which stand for the first of its tensors that is there."""
-    tensors, sources = dict(weights.tensors), {}
+def with_tied_names(weights: Weights, groups: Groups, wanted: Container[str] | None = None) -> Weights:
+    """Adds the `wanted` names of each group, or all of them. They stand for the first of its tensors that is there."""
+    tensors, sources = dict(weights.tensors), dict[str, tuple[str, ...]]()
     for kept, aliases in groups.items():
         present = [name for name in (kept, *aliases) if name in weights.tensors]
-        for name in wanted[kept]:
-            if present and name not in tensors:
+        for name in (kept, *aliases):
+            if present and name not in tensors and (wanted is None or name in wanted):
                 tensors[name], sources[name] = tensors[present[0]], (present[0],)
-    return weights.remade(tensors, dict(sources))
+    return weights.remade(tensors, sources) if sources else weights
 
 
-def _is_equal(first: LazyTensor, second: LazyTensor) -> bool:
-    return storage_key(first) == storage_key(second) or same_bytes(first, second)
-
-
-def _different(weights: Weights, groups: Groups) -> dict[str, str]:
-    """The tensors that differ from the first of their group that is there, each with that one."""
+def drop_tied_copies(weights: Weights, resolved: Resolved, job: Job) -> Weights:
+    """A copy is dropped only if its bytes are equal. One that was trained apart must be loaded apart."""
+    groups, tensors = tied_groups(weights, resolved), weights.tensors
     different = {}
     for kept, aliases in groups.items():
-        present = [name for name in (kept, *aliases) if name in weights.tensors]
+        present = [name for name in (kept, *aliases) if name in tensors]
         for name in present[1:]:
-            if not _is_equal(weights.tensors[present[0]], weights.tensors[name]):
+            first, copy = tensors[present[0]], tensors[name]
+            if storage_key(first) != storage_key(copy) and not same_bytes(first, copy):
                 different[name] = present[0]
-    return different
+    if different:
+        weights, groups = _untied(weights, resolved, groups, different, job)
+    if job.options.names == "hub" and not job.options.selects:  # transformers 4 needs the name that is saved.
+        weights = with_tied_names(weights, groups, wanted=groups.keys())
+
+    copies = [alias for kept, aliases in groups.items() if kept in weights.tensors for alias in aliases]
+    if dropped := [name for name in copies if name in weights.tensors and name not in different]:
+        job.notes.tell(f"Dropped {some(dropped, 3)}: tied to a tensor that is kept, and equal to it.")
+    if resolved.match and job.options.names == "hub":
+        # save_pretrained also leaves out some parameters, such as Marian's positions, but training changes those.
+        parameters = resolved.match.architecture.parameters
+        unsaved = [name for name, each in parameters.items() if each.is_buffer and not each.is_saved]
+        names = resolved.names_for(unsaved, weights.tensors).values()
+        if computed := [name for each in names for name in each if name in weights.tensors]:
+            job.notes.tell(f"Left out {some(computed, 2)}, which the model computes itself.")
+            dropped += computed
+    return weights.without(set(dropped))
 
 
-def _untied(weights: Weights, job: Job, groups: Groups, different: dict[str, str]) -> tuple[Weights, Groups]:
+def _untied(
+    weights: Weights, resolved: Resolved, groups: Groups, different: dict[str, str], job: Job
+) -> tuple[Weights, Groups]:
     """Switch the config's tie off if that changes nothing else. Also gives the groups that remain."""
+    given, match, matcher = weights.config, resolved.match, job.matcher(weights.config)
     name, other = next(iter(different.items()))
-    fit, config, knowledge = weights.fit, weights.config and weights.config.untied(), knowledge_of(weights, job)
-    # Every name that was only another's alias may now need a tensor of its own.
-    everything = {kept: [kept, *aliases] for kept, aliases in groups.items()}
-    if unscaled := _with_t5_head_apart(weights, job, different):
-        assert unscaled.config is not None
-        apart = knowledge.describe(fit, unscaled.config) if fit and knowledge else None
-        return _supplied(unscaled, everything, groups), tied_groups(unscaled, apart)
-    apart = knowledge.describe(fit, config) if fit and config and knowledge and fit.architecture.can_untie else None
-    remaining = tied_groups(weights, apart) if apart else {}
-    is_still_tied = any(alias in different for aliases in remaining.values() for alias in aliases)
-    if config is None or (fit and (apart is None or is_still_tied)):
+    message = f"{name} differs from {other}, though config.json ties them. Kept both, and untied the config."
+    untied = replace(with_tied_names(weights, groups), config=given and given.untied())
+
+    is_t5_head = given is not None and given.model_type in _T5_FAMILY and list(different) == ["lm_head.weight"]
+    if given and untied.config and is_t5_head:
+        # In T5, untying also switches off a scaling before the head, so the head takes that factor over.
+        # transformers 5 records the scaling apart from the tie. It never scales mT5, and 4 does not once it is untied.
+        if _T5_SCALING in given.fields:
+            untied = replace(untied, config=untied.config.with_field((_T5_SCALING,), False))
+        if given.fields.get(_T5_SCALING, given.model_type != "mt5" and not given.states_untied):
+            head = untied.tensors[name]
+            scaled = Cast(Scaled(head, head.shape[-1] ** -0.5), head.dtype)
+            untied = replace(untied, tensors=untied.tensors | {name: scaled})
+            message += " That switches off T5's scaling by d_model ** -0.5, so the head was multiplied by it."
+
+    remaining: Groups | None = {} if untied.config and not match else None
+    if match and matcher and untied.config and (is_t5_head or match.architecture.can_untie):
+        apart = matcher.describe(match, untied.config)
+        remaining = tied_groups(untied, resolved, apart) if apart else None
+    if remaining is None or any(alias in different for aliases in remaining.values() for alias in aliases):
         job.notes.report(
             Code.FEW_LOADERS,
             f"{name} differs from {other}, though the model ties them. Kept both. transformers 5 loads them apart; "
@@ -114,39 +113,5 @@ def _untied(weights: Weights, job: Job, groups: Groups, different: dict[str, str
             "would change the outputs.",
         )
         return weights, groups
-    message = f"{name} differs from {other}, though config.json ties them. Kept both, and untied the config."
     job.notes.report(Code.UNTIED, message)
-    return replace(_supplied(weights, everything, groups), config=config), remaining
-
-
-def _with_t5_head_apart(weights: Weights, job: Job, different: dict[str, str]) -> Weights | None:
-    """In T5, untying also switches off a scaling before the head, so the head takes that factor over."""
-    config, head = weights.config, "lm_head.weight"
-    if config is None or config.model_type not in _T5_FAMILY or list(different) != [head]:
-        return None
-    # transformers 5 records the scaling apart from the tie. It never scales mT5, and 4 does not once it is untied.
-    is_scaled = config.fields.get(_T5_SCALING, config.model_type != "mt5" and not config.states_untied)
-    config = config.untied()
-    config = config.with_field((_T5_SCALING,), False) if _T5_SCALING in config.fields else config
-    message = f"{head} differs from {different[head]}, though config.json ties them. Kept both, and untied the config."
-    tensors = dict(weights.tensors)
-    if is_scaled:
-        tensors[head] = Cast(Scaled(tensors[head], tensors[head].shape[-1] ** -0.5), tensors[head].dtype)
-        message += " That switches off T5's scaling by d_model ** -0.5, so the head was multiplied by it."
-    job.notes.report(Code.UNTIED, message)
-    return replace(weights, tensors=tensors, config=config)
-
-
-def _without_unsaved(weights: Weights, job: Job) -> Weights:
-    if weights.fit is None or job.options.names == "stored":
-        return weights
-    unsaved = [name for name, parameter in weights.fit.architecture.parameters.items() if _is_computed(parameter)]
-    names = [name for each in weights.names_for(unsaved).values() for name in each if name in weights.tensors]
-    if names:
-        job.notes.tell(f"Left out {some(names, 2)}, which the model computes itself.")
-    return weights.without(set(names))
-
-
-def _is_computed(parameter: Parameter) -> bool:
-    """save_pretrained also leaves out some parameters, such as Marian's positions, which training does change."""
-    return parameter.is_buffer and not parameter.is_saved
+    return untied, remaining

@@ -1,17 +1,15 @@
-"""The steps that have values looked at as they are read, and the report on what was seen."""
+"""Has the values looked at as they are read, and reports what was seen."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import cache
 
 from fsdpconv.codes import Code
 from fsdpconv.job import Job
 from fsdpconv.model import roles
-from fsdpconv.model.assets.tokenizer import token_count, tokenizer_home
 from fsdpconv.notes import Notes, Remark
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.pipeline.damage import zeros
-from fsdpconv.pipeline.roles import Role, Roles
+from fsdpconv.pipeline.results import Resolved, Result, Role
 from fsdpconv.problems import Problem
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.dtypes import F16
@@ -25,14 +23,7 @@ from fsdpconv.weights import Kind, Weights
 _LOST = "The values are lost: use a checkpoint saved with torch.distributed.checkpoint, or by every rank."
 
 
-def watch_stored(weights: Weights, job: Job) -> Weights:
-    """Which rank held what is known only before the tensors are cut, joined or merged."""
-    for name, tensor in weights.tensors.items():
-        zeros.watch_shards(name, tensor)
-    return replace(weights, stored=(weights.tensors,))
-
-
-def watch_result(weights: Weights, job: Job) -> Weights:
+def watch_values(weights: Weights) -> Weights:
     """A merge, a mean or a cast can make values that no file holds, so those are judged as they will be written."""
     scanned: dict[Hashable, LazyTensor] = {}  # Tied tensors share one, and so stay tied.
     tensors = dict(weights.tensors)
@@ -40,13 +31,7 @@ def watch_result(weights: Weights, job: Job) -> Weights:
         if tensor.dtype.is_float:
             rows = zeros.watch_rows(name, tensor) if weights.kind is not Kind.TRAINING_STATE else None
             tensors[name] = scanned.setdefault(storage_key(tensor), Scanned(tensor, rows))
-
-    @cache
-    def tokens() -> int | None:
-        home = tokenizer_home([job.tokenizer] if job.tokenizer else job.folders)
-        return token_count(home) if home else None
-
-    return replace(weights, tensors=tensors, token_count=tokens)
+    return replace(weights, tensors=tensors)
 
 
 def read_through(tensors: Tensors, pool: ThreadPool) -> None:
@@ -60,27 +45,29 @@ def read_through(tensors: Tensors, pool: ThreadPool) -> None:
     map_fetching(pool, read, list(tensors), lambda name: whole(tensors[name]))
 
 
-def has_seen_damage(weights: Weights) -> bool:
+def has_seen_damage(result: Result, job: Job) -> bool:
     """In what has been read so far, whether or not the user allows it."""
-    report_values(weights, notes := Notes(quiet=True))
+    report_values(result, result.resolved, job, notes := Notes(quiet=True))
     return bool(notes.problems)
 
 
-def report_values(weights: Weights, notes: Notes, *, by_name_too: bool = False) -> None:
+def report_values(weights: Weights, resolved: Resolved, job: Job, notes: Notes, *, by_name_too: bool = False) -> None:
     """Call once the tensors have been read.
 
     Without a config there is no model that NaN could spoil, unless the caller asks for it `by_name_too`.
     """
     scanned = {name: tensor for name, tensor in weights.tensors.items() if isinstance(tensor, Scanned)}
     if not_finite := {name: tensor for name, tensor in scanned.items() if tensor.has_nan or tensor.has_infinity}:
-        _report_non_finite(not_finite, weights, notes, by_name_too)
-    found = [problem for stored in weights.stored for problem in _zero_shards(stored, weights.token_count, notes)]
+        _report_non_finite(not_finite, weights, resolved, notes, by_name_too)
+    found = [problem for stored in weights.stored for problem in _zero_shards(stored, lambda: job.token_count, notes)]
     notes.add(found or _zero_rows(scanned))
 
 
-def _report_non_finite(tensors: dict[str, Scanned], weights: Weights, notes: Notes, by_name_too: bool) -> None:
-    role_of = Roles(weights).of
-    has_model = weights.config is not None or weights.fit is not None or weights.kind is Kind.ADAPTER
+def _report_non_finite(
+    tensors: dict[str, Scanned], weights: Weights, resolved: Resolved, notes: Notes, by_name_too: bool
+) -> None:
+    role_of = resolved.roles(weights)
+    has_model = weights.config is not None or resolved.match is not None or weights.kind is Kind.ADAPTER
     overflowed, spoiled, others = [], [], []
     for name, tensor in tensors.items():
         role = role_of(name)

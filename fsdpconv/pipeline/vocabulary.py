@@ -2,9 +2,9 @@
 
 from fsdpconv.codes import Code
 from fsdpconv.job import Job
+from fsdpconv.lora.merge import Lora
 from fsdpconv.model.assets.tokenizer import token_count, tokenizer_home
 from fsdpconv.model.config import Config
-from fsdpconv.model.folders import Folder
 from fsdpconv.weights import Kind, Weights
 
 # A vocabulary that was padded for speed has a multiple of this, or of a larger power of two.
@@ -12,17 +12,19 @@ _PADDED_TO = 8
 _NAME_IT = "Name the trained one with --tokenizer."
 
 
-def validate_tokenizer(weights: Weights, home: Folder, job: Job) -> None:
-    """`home` has the result's tokenizer. Many embeddings have spare rows, so only a change of size shows anything."""
-    now = _rows(weights)
+def validate_tokenizer(weights: Weights, lora: Lora | None, job: Job) -> None:
+    """Many embeddings have spare rows, so only a change of size shows anything."""
+    if (home := job.tokenizer_home) is None:
+        return
+    now = _rows(weights, lora)
     reference = job.base_config or weights.config
     before = _stated_size(reference) if reference else None
     # A run that has saved its embedding ran with its tokenizer. Rows from the base model may be too few for that.
-    has_bases_rows = job.options.fill_missing or (weights.lora is not None and not weights.lora.tensors.holds_base)
+    has_bases_rows = job.options.fill_missing or (lora is not None and not lora.tensors.holds_base)
     now = now or (before if has_bases_rows else None)
     if not now or (now == before and home is not job.tokenizer and not (has_bases_rows and home.beside_checkpoint)):
         return
-    count = token_count(home)
+    count = job.token_count
     if home is job.tokenizer or home.beside_checkpoint:
         base = tokenizer_home([folder for folder in job.folders if not folder.beside_checkpoint])
         # Gemma 3 is published with one token more than it has rows.
@@ -50,15 +52,15 @@ def validate_tokenizer(weights: Weights, home: Folder, job: Job) -> None:
 
 
 def _stated_size(config: Config) -> int | None:
-    """Before it was made to fit the tensors."""
+    """Before it was made to match the tensors."""
     return Config(config.original, config.original, config.origin, config.beside_checkpoint).number("vocab_size")
 
 
-def _rows(weights: Weights) -> int | None:
+def _rows(weights: Weights, lora: Lora | None) -> int | None:
     if weights.kind is not Kind.ADAPTER:
         return weights.config.number("vocab_size") if weights.config else None
     # An adapter has the whole embedding if that was trained or resized.
-    embedding = weights.lora.model.embedding if weights.lora and weights.lora.model else None
+    embedding = lora.model.embedding if lora and lora.model else None
     for name, tensor in weights.tensors.items():
         if embedding and name.replace(".base_layer.", ".").endswith(f".{embedding}"):
             return tensor.shape[0]

@@ -1,8 +1,8 @@
-"""A model on the Hub, at one commit. Its small files are downloaded; its weights are only ever read by range."""
+"""The Hugging Face Hub: a model on it, and what the client's errors mean."""
 
 import os
 import re
-import time
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,7 +13,7 @@ from fsdpconv.locations import quoted
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.storage.overlay import Overlay
-from fsdpconv.storage.retries import kinds_of, patiently, retried, status_of
+from fsdpconv.storage.retries import causes_of, retry, retry_read, status_of
 
 _STEP = r"[A-Za-z0-9][\w.-]*"
 # gpt2, Org/Model, Org/Pipeline/unet, Org/Model@refs/pr/3
@@ -36,6 +36,8 @@ SMALL_FILES = [
 
 
 class HubModel:
+    """At one commit. Its small files are downloaded, and its weights are only ever read by range."""
+
     def __init__(self, name: re.Match[str], open_files: OpenFiles, option: str) -> None:
         """`name` is a match of HUB_ID, which was given for `option`."""
         self._repository, self._open_files, self.subfolder = name["repository"], open_files, name["subfolder"]
@@ -54,7 +56,7 @@ class HubModel:
 
         if "/" in self._repository:
             return self._repository
-        return str(retried(self._repository, lambda: model_info(self._repository, revision=self.commit)).id)
+        return str(retry_read(self._repository, lambda: model_info(self._repository, revision=self.commit)).id)
 
 
 def _download(name: re.Match[str], option: str) -> str:
@@ -67,7 +69,7 @@ def _download(name: re.Match[str], option: str) -> str:
     bars_were_on = not are_progress_bars_disabled()
     disable_progress_bars()
     try:
-        return patiently(name[0], request)
+        return retry(name[0], request, lambda _: False, ())
     except Exception as error:  # The client's classes differ between its releases.
         raise SourceError(f"{option} {name[0]} does not exist as a folder, and {_cause(error)}".lstrip()) from None
     finally:
@@ -76,16 +78,16 @@ def _download(name: re.Match[str], option: str) -> str:
 
 
 def _cause(error: Exception) -> str:
-    from huggingface_hub import constants
+    from huggingface_hub import constants, errors
 
-    kinds, status = kinds_of(error), status_of(error)
+    status = status_of(error)
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set and the cache does not have it. Unset that, or download the model first."
-    if "GatedRepo" in kinds:
+    if _is_caused_by(error, errors.GatedRepoError):
         return "on the Hub it is gated. Accept its terms on its page, and run `hf auth login`."
-    if "RevisionNotFound" in kinds:
+    if _is_caused_by(error, errors.RevisionNotFoundError):
         return "the Hub has no such revision of it."
-    if "RepositoryNotFound" in kinds or status in (401, 404):
+    if _is_caused_by(error, errors.RepositoryNotFoundError) or status in (401, 404):
         return "the Hub has no such model. Check the spelling; for a private one, run `hf auth login`."
     if status == 403:
         return "the Hub denies access to it (403). Check the token's permissions."
@@ -101,21 +103,28 @@ PASSING = (None, 408, 500, 502, 503, 504)
 """None stands for a connection that broke or timed out."""
 
 
-def persistently(repo_id: str, request: Callable[[], _T], passing: Collection[int | None] = PASSING) -> _T:
-    for delay in _DELAYS:
-        try:
-            return patiently(repo_id, request)
-        except Exception as error:
-            status = status_of(error)
-            if status not in passing or (status is None and not _is_of_the_network(error)):
-                raise
-            time.sleep(delay)
-    return request()
+def retry_upload(repo_id: str, request: Callable[[], _T], passing: Collection[int | None] = PASSING) -> _T:
+    def is_passing(error: Exception) -> bool:
+        status = status_of(error)
+        return status in passing and (status is not None or _is_of_the_network(error))
+
+    return retry(repo_id, request, is_passing, _DELAYS)
+
+
+def _is_caused_by(error: BaseException, *kinds: type[BaseException]) -> bool:
+    return any(isinstance(cause, kinds) for cause in causes_of(error))
 
 
 def _is_of_the_network(error: BaseException) -> bool:
-    kinds = kinds_of(error)
-    return "OfflineMode" not in kinds and any(word in kinds for word in ("Connect", "Timeout", "Transport", "Protocol"))
+    from huggingface_hub import errors, get_session
+
+    # The client is built on requests before release 1, and on httpx since.
+    library = next(
+        name for kind in type(get_session()).__mro__ if (name := kind.__module__.partition(".")[0]) != "huggingface_hub"
+    )
+    failure = getattr(sys.modules[library], "TransportError", None) or sys.modules[library].RequestException
+    is_offline = _is_caused_by(error, errors.OfflineModeIsEnabled)
+    return not is_offline and _is_caused_by(error, ConnectionError, TimeoutError, failure)
 
 
 @contextmanager
@@ -131,7 +140,9 @@ def explained(repo_id: str, token: str | None) -> Iterator[None]:
 
 
 def _explain(error: BaseException, repo_id: str) -> str:
-    status, kinds = status_of(error) or 0, kinds_of(error)
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    status = status_of(error) or 0
     detail = quoted(Exception(getattr(error, "server_message", None) or error))
     if status == 401:
         return "The Hub did not accept the token (401): it is wrong or has expired. Run `hf auth login` again."
@@ -144,7 +155,7 @@ def _explain(error: BaseException, repo_id: str) -> str:
         return f"The Hub's rate limit was reached (429). Wait a few minutes. {_AGAIN}"
     if status >= 500:
         return f"The Hub had a server error ({status}). {_AGAIN}"
-    if "OfflineMode" in kinds:
+    if _is_caused_by(error, OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set, so the network cannot be used. Unset it to push."
     if not status and _is_of_the_network(error):
         return f"Could not reach the Hub ({detail}). Check the network and any proxy. {_AGAIN}"

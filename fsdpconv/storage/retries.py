@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from fsdpconv.errors import ForbiddenError, SourceError
@@ -20,7 +20,7 @@ _MOST_WAITS = 12
 _XET_STATUS = re.compile(r"HTTP status \w+ error \(([0-9]{3})")
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     """A client may wrap the HTTP error in one of its own."""
     for _ in range(5):
         if error is None:
@@ -31,7 +31,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _answer(error: BaseException | None) -> tuple[int | None, Any]:
     """The HTTP status and headers, wherever requests, httpx, aiohttp or hf_xet keeps them."""
-    for each in _chain(error):
+    for each in causes_of(error):
         holder = getattr(each, "response", None) if hasattr(getattr(each, "response", None), "status_code") else each
         status = getattr(holder, "status_code", None) or getattr(holder, "status", None)
         if isinstance(status, int):
@@ -45,13 +45,8 @@ def status_of(error: BaseException | None) -> int | None:
     return _answer(error)[0]
 
 
-def kinds_of(error: BaseException) -> str:
-    """The names of its classes and its causes', since the clients' classes differ between releases."""
-    return " ".join(kind.__name__ for each in _chain(error) for kind in type(each).__mro__)
-
-
 def is_forbidden(error: BaseException | None) -> bool:
-    return any(isinstance(each, PermissionError) for each in _chain(error)) or status_of(error) in (401, 403)
+    return any(isinstance(each, PermissionError) for each in causes_of(error)) or status_of(error) in (401, 403)
 
 
 def _seconds_asked_for(error: BaseException) -> float:
@@ -61,43 +56,50 @@ def _seconds_asked_for(error: BaseException) -> float:
     return min(float(stated[1]) + 0.5, _LONGEST_WAIT) if stated else _USUAL_WAIT
 
 
-def patiently(label: str, request: Callable[[], _T]) -> _T:
-    """Waits out a rate limit. Any other failure is raised as it is."""
-    for _ in range(_MOST_WAITS):
+def retry(
+    label: str, request: Callable[[], _T], is_passing: Callable[[Exception], bool], delays: Sequence[float]
+) -> _T:
+    """Waits out a rate limit, and tries again after each of the `delays` if a failure may pass. Any other is raised."""
+    failures = waits = 0
+    while True:
         try:
             return request()
         except Exception as error:  # Each client has exception classes of its own.
-            if status_of(error) != _TOO_MANY_REQUESTS:
+            if status_of(error) == _TOO_MANY_REQUESTS and waits < _MOST_WAITS:
+                seconds, waits = _seconds_asked_for(error), waits + 1
+                LOG.warning("The server of %s limits the rate of requests. Waiting %.0f s.", label, seconds)
+            elif failures < len(delays) and is_passing(error):
+                seconds, failures = delays[failures], failures + 1
+            else:
                 raise
-            seconds = _seconds_asked_for(error)
-            LOG.warning("The server of %s limits the rate of requests. Waiting %.0f s.", label, seconds)
-            time.sleep(seconds)
-    return request()
+        time.sleep(seconds)
 
 
-def retried(label: str, request: Callable[[], _T], location: Location | None = None) -> _T:
+def retry_read(label: str, request: Callable[[], _T], location: Location | None = None) -> _T:
     """No error is chained to the library's, which a traceback would print with the secrets of `location`."""
-    delays = list(_RETRY_DELAYS)
-    while True:
-        try:
-            return patiently(label, request)
-        except (MemoryError, SourceError):
-            raise
-        except Exception as error:
-            # fsspec calls any file on a web server missing that it cannot get at.
-            if isinstance(error, FileNotFoundError) and status_of(error) in (None, 404, 410):
-                raise FileNotFoundError(label) from None
-            advice = advice_if_hopeless(error)
-            if advice or not delays:
-                status = f" ({status_of(error)})" if status_of(error) else ""
-                advice = advice or "Check the network, then run again with --resume."
-                kind = ForbiddenError if is_forbidden(error) else SourceError
-                raise kind(f"Cannot read {label}{status}: {quoted(error, location)}. {advice}") from None
-            time.sleep(delays.pop(0))
+
+    def is_absent(error: Exception) -> bool:
+        """fsspec calls any file on a web server missing that it cannot get at."""
+        return isinstance(error, FileNotFoundError) and status_of(error) in (None, 404, 410)
+
+    def is_passing(error: Exception) -> bool:
+        return not (isinstance(error, MemoryError | SourceError) or is_absent(error) or advice_if_hopeless(error))
+
+    try:
+        return retry(label, request, is_passing, _RETRY_DELAYS)
+    except (MemoryError, SourceError):
+        raise
+    except Exception as error:
+        if is_absent(error):
+            raise FileNotFoundError(label) from None
+        status = f" ({status_of(error)})" if status_of(error) else ""
+        advice = advice_if_hopeless(error) or "Check the network, then run again with --resume."
+        kind = ForbiddenError if is_forbidden(error) else SourceError
+        raise kind(f"Cannot read {label}{status}: {quoted(error, location)}. {advice}") from None
 
 
 def advice_if_hopeless(error: BaseException) -> str | None:
-    if any("InvalidObjectState" in str(each) or "storage class" in str(each) for each in _chain(error)):
+    if any("InvalidObjectState" in str(each) or "storage class" in str(each) for each in causes_of(error)):
         return "The object is archived: restore it first."
     if is_forbidden(error) or "Credentials" in type(error).__name__:
         return "Access is denied: check your credentials, and their permissions."

@@ -13,7 +13,7 @@ from typing import Any
 
 from fsdpconv.errors import SourceError, UnsupportedError, missing_extra
 from fsdpconv.locations import Location, printable, quoted, split, without_secrets
-from fsdpconv.storage.retries import retried
+from fsdpconv.storage.retries import retry_read
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _SECONDS_OF_SILENCE = 60
@@ -89,14 +89,14 @@ class System:
 
     def info(self, path: str) -> dict[str, Any] | None:
         try:
-            return retried(self.url_of(path), lambda: self._info(path), self.location)
+            return retry_read(self.url_of(path), lambda: self._info(path), self.location)
         except FileNotFoundError:
             return None
 
     def kinds_in(self, path: str) -> dict[str, str]:
         """Whether each name in a folder is a file or a directory."""
         try:
-            entries = retried(self.url_of(path), lambda: self._entries(path), self.location)
+            entries = retry_read(self.url_of(path), lambda: self._entries(path), self.location)
         except FileNotFoundError:
             return {}
         names = {entry["name"].rstrip("/"): entry["type"] for entry in entries}
@@ -111,7 +111,7 @@ class System:
                 raise OSError(f"the server sent {len(data):,} bytes where {stop - start:,} were asked for")
             return data
 
-        return retried(self.url_of(path), request, self.location)
+        return retry_read(self.url_of(path), request, self.location)
 
     def _info(self, path: str) -> dict[str, Any]:
         return dict(self.files.info(path))

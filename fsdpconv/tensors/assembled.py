@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from fsdpconv.errors import DamagedError
 from fsdpconv.tensors.boxes import Box, tiling_fault
@@ -14,6 +14,9 @@ from fsdpconv.tensors.lazy import BLOCK, SMALL_CHUNK, LazyTensor, Shape, Stretch
 from fsdpconv.tensors.scanning import ZeroRuns
 from fsdpconv.tensors.stored import Leaf
 from fsdpconv.tensors.tiled import Tiled
+from fsdpconv.tensors.views import Slice
+
+_T = TypeVar("_T")
 
 
 class Piece(NamedTuple):
@@ -27,10 +30,10 @@ class Assembled(LazyTensor):
 
     __slots__ = ("_hint", "_runs", "pieces", "zeros")
 
-    def __init__(self, dtype: DType, shape: Shape, pieces: list[Piece]) -> None:
+    def __init__(self, dtype: DType, shape: Shape, pieces: Sequence[Piece]) -> None:
         super().__init__(dtype, shape)
         self.pieces = pieces
-        self._runs: tuple[list[LazyTensor], list[int]] | None = None
+        self._runs: tuple[Sequence[LazyTensor], Sequence[int]] | None = None
         self._hint = 0
         self.zeros: ZeroRuns | None = None
         """Set by a job that looks for shards of zeros."""
@@ -42,7 +45,7 @@ class Assembled(LazyTensor):
         is_small = self.nbytes <= SMALL_CHUNK * len(self.pieces)
         return is_small and all(isinstance(piece.tensor, Leaf) for piece in self.pieces)
 
-    def _in_order(self) -> tuple[list[LazyTensor], list[int]]:
+    def _in_order(self) -> tuple[Sequence[LazyTensor], Sequence[int]]:
         """Tensors whose elements follow each other, and where each starts."""
         if self._runs is None:
             runs = list(_runs(self.dtype, self.shape, self.pieces, 0))
@@ -73,7 +76,7 @@ class Assembled(LazyTensor):
             self.zeros.record(start, out, self.dtype)
 
 
-def _runs(dtype: DType, shape: Shape, pieces: list[Piece], axis: int) -> Iterator[LazyTensor]:
+def _runs(dtype: DType, shape: Shape, pieces: Sequence[Piece], axis: int) -> Iterator[LazyTensor]:
     """Tensors whose elements follow each other. The pieces are sorted, and all share one index of each earlier axis."""
     if len(pieces) == 1 or all(piece.tensor.shape[axis + 1 :] == shape[axis + 1 :] for piece in pieces):
         yield from (piece.tensor for piece in pieces)
@@ -113,6 +116,38 @@ class Rows(Assembled):
 
     def inputs(self) -> Sequence[LazyTensor]:
         return self._in_order()[0]
+
+
+class _OnDemand(Sequence[_T]):
+    def __init__(self, length: int, make: Callable[[int], _T]) -> None:
+        self._indices, self._make = range(length), make
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._make(self._indices[index])
+
+
+class Shares(Assembled):
+    """The same stretch of each rank's flat tensor, end to end, as ZeRO 3 cuts a parameter.
+
+    The pieces are made only while they are used, since ranks times parameters can be millions.
+    """
+
+    __slots__ = ("_flats",)
+
+    def __init__(self, flats: Sequence[LazyTensor], start: int, count: int) -> None:
+        slices: Sequence[LazyTensor] = _OnDemand(len(flats), lambda rank: Slice(flats[rank], start, (count,)))
+        pieces = _OnDemand(len(flats), lambda rank: Piece((rank * count,), slices[rank], rank))
+        super().__init__(flats[0].dtype, (len(flats) * count,), pieces)
+        self._flats, self._runs = flats, (slices, range(0, self.numel + 1, count))
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return self._flats
+
+    def has_small_chunks(self) -> bool:
+        return False
 
 
 def assemble(name: str, dtype: DType, shape: Shape, pieces: Iterable[Piece], advice: str) -> LazyTensor:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fsdpconv.errors import UsageError
+
 
 @dataclass(frozen=True, eq=False)
 class DType:
@@ -62,3 +64,17 @@ BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors
 BY_STORAGE = {dtype.storage: dtype for dtype in ALL if dtype.storage} | {"UntypedStorage": U8}
 # Quantized tensors are not read, but a non-zip file must be stepped through by the sizes of their storages.
 BY_STORAGE |= {"QInt8Storage": U8, "QUInt8Storage": U8, "QInt32Storage": BY_TORCH["int32"]}
+
+
+_SPELLINGS = {
+    **dict.fromkeys(("bf16", "bfloat16"), BF16),
+    **dict.fromkeys(("fp16", "f16", "float16", "half"), F16),
+    **dict.fromkeys(("fp32", "f32", "float32", "float"), F32),
+}
+
+
+def parse_dtype(spelling: object) -> DType:
+    name = str(spelling).strip().lower().removeprefix("torch.")
+    if name not in _SPELLINGS:
+        raise UsageError(f"--dtype must be bf16, fp16 or fp32, not {str(spelling)!r}.")
+    return _SPELLINGS[name]

@@ -28,6 +28,7 @@ def _strings(node):
 
 def messages():
     """One that only begins with an option speaks of what the user has given."""
-    paths = (path for path in sorted((ROOT / "fsdpconv").rglob("*.py")) if path.parent.name != "cli")
+    paths = (path for path in sorted((ROOT / "fsdpconv").rglob("*.py")) if "cli" not in path.parts[-2:])
+    paths = (path for path in paths if path.name != "options.py")  # Like cli/, it has the help.
     texts = (text for path in paths for text in _strings(ast.parse(path.read_text())))
     return [text for text in texts if _MENTION.search(text.lstrip(), 1)]

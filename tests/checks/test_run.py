@@ -12,7 +12,7 @@ from fsdpconv.checks.running.model import logits_of, streamed_model
 from fsdpconv.job import open_job
 from fsdpconv.notes import Notes
 from fsdpconv.options import parse_options
-from fsdpconv.pipeline import steps
+from fsdpconv.pipeline.stages import prepare
 from fsdpconv.storage.open_files import OpenFiles
 from tests.support import zoo
 from tests.support.common import FIXTURES, IDS, load_strictly, logits, randomize, save_config, save_dcp
@@ -43,7 +43,7 @@ def test_the_logits_are_from_pretraineds(name, monkeypatch):
     save_config(model)
     save_dcp(model.state_dict())
     with OpenFiles() as files:
-        weights = steps.run(open_job("ckpt", parse_options({"model": "base"}), files, Notes()))
+        weights = prepare(open_job("ckpt", parse_options({"model": "base"}), files, Notes()))
         found = logits_of(
             streamed_model(weights.tensors, weights.config, None, trust_remote_code=False), IDS[0].tolist()
         )
@@ -55,7 +55,7 @@ def test_weights_that_the_model_changes_in_place(monkeypatch):
     config = transformers.RwkvConfig(vocab_size=37, hidden_size=16, num_hidden_layers=4, rescale_every=1)
     randomize(transformers.RwkvForCausalLM(config)).save_pretrained("model")
     with OpenFiles() as files:
-        weights = steps.run(open_job("model", parse_options({}), files, Notes()))
+        weights = prepare(open_job("model", parse_options({}), files, Notes()))
         found = logits_of(
             streamed_model(weights.tensors, weights.config, None, trust_remote_code=False), IDS[0].tolist()
         )

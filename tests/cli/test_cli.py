@@ -1,7 +1,7 @@
+import dataclasses
 import json
 import os
 import pty
-import random
 import re
 import subprocess
 import sys
@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import fsdpconv
-from fsdpconv.cli import commands, quick
-from fsdpconv.cli.app import build_app
-from fsdpconv.cli.options import Command
+from fsdpconv.cli import commands
+from fsdpconv.cli.main import run
+from fsdpconv.options import Options, parse_options
 from fsdpconv.tensors import kernels
 from fsdpconv.text import parse_size
 from tests.support.common import CASES, COMMAND, language_model, read_folder, save_config, save_dcp
@@ -58,28 +58,16 @@ def test_wrong_usage_exits_2(words, cli):
     assert not os.listdir()
 
 
-@pytest.mark.parametrize("name", commands.NAMES)
-def test_the_quick_parser_agrees_with_typer(name, monkeypatch):
-    rng, parameters, received = random.Random(name), commands.load(name).parameters, []
-    recorder = Command(lambda **given: received.append(given) or 0, parameters)
-    monkeypatch.setattr(commands, "load", lambda _: recorder)
-    app, accepted = build_app(), 0
-    for _ in range(30):
-        groups = [["a b"], ["c"], ["d"]][: rng.randint(1, 3)]
-        for option in rng.choices([p for p in parameters if not p.positional], k=rng.randint(0, 4)):
-            value = rng.choice(["0", "12", "-1"] if option.kind in (int, float) else ["x=y", "--json", "7"])
-            groups.append(
-                [option.flag] if option.kind is bool else rng.choice([[option.flag, value], [f"{option.flag}={value}"]])
-            )
-        rng.shuffle(groups)
-        words = [word for group in groups for word in group]
-        received.clear()
-        with pytest.raises(SystemExit):
-            app([name, *words])
-        by_typer = [{k: list(v) if isinstance(v, tuple) else v for k, v in given.items()} for given in received]
-        assert [given for given in [quick.parse(recorder, words)] if given is not None] == by_typer
-        accepted += len(received)
-    assert accepted
+def test_every_reading_option_is_a_typed_keyword_and_comes_back_from_its_words(monkeypatch):
+    assert [field.name for field in dataclasses.fields(Options)] == sorted(
+        fsdpconv.ReadOptions.__annotations__, key=list(vars(Options())).index
+    )
+    given = {"model": "a b", "include": ["x", "y"], "lora_alpha": 2.5, "dtype": "bf16", "strict": True, "step": 0}
+    received = []
+    command = commands.load("inspect")._replace(run=lambda src, **reading: received.append(reading) or 0)
+    monkeypatch.setattr(commands, "load", lambda _: command)
+    assert run(["inspect", "ckpt", *parse_options(given).as_words()]) == 0
+    assert [parse_options(each) for each in received] == [parse_options(given)]
 
 
 def test_help_lists_the_commands_where_python_strips_docstrings():

@@ -75,7 +75,7 @@ def test_tensors_are_joined_only_if_all_are_there(absent):
 )
 def test_a_shape_that_does_not_suit_the_rule_is_reported(operation):
     translation = Table([rule("whole", ["a", "b"], operation)]).translate({"whole": lazy(WHOLE)})
-    assert translation.misfits == list(translation.tensors) == ["whole"]
+    assert translation.mismatched == list(translation.tensors) == ["whole"]
 
 
 def test_the_first_rule_takes_a_name_and_two_cannot_end_with_one():

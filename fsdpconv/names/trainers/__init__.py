@@ -1,1 +1,1 @@
-"""One table of rules for each trainer that has names of its own."""
+"""One module for each trainer: its signs, its names and its stored settings. `registry.py` lists them."""

@@ -85,4 +85,10 @@ def _falcon_groups(config: Config, heads: int) -> int:
     return 1 if config.fields.get("multi_query", True) else heads
 
 
-LITGPT = Trainer("litgpt", re.compile(r"transformer\.h\.\d+\.attn\.(qkv|attn)\.weight"), tuple(_LAYERS), _rules)
+LITGPT = Trainer(
+    "litgpt",
+    re.compile(r"transformer\.h\.\d+\.attn\.(qkv|attn)\.weight"),
+    tuple(_LAYERS),
+    _rules,
+    settings=lambda files: files.yaml("model_config.yaml"),
+)

@@ -5,7 +5,7 @@ import re
 from fsdpconv.names.ops import Split, Unstack
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
-from fsdpconv.names.trainers.megatron_settings import validate_against_config
+from fsdpconv.names.trainers.megatron_settings import stored_settings, validate_against_config
 
 _EMBEDDING = "embedding.word_embeddings"
 _DENSE = ("llama", "mistral", "qwen2", "qwen3")
@@ -82,4 +82,5 @@ MEGATRON = Trainer(
     (*_DENSE, *_MIXTURES),
     _rules,
     ("output_layer.weight",),
+    settings=stored_settings,
 )

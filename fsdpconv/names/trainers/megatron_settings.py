@@ -4,9 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fsdpconv.containers.torch_file import open_torch_file
+from fsdpconv.containers.unpickler import Record
 from fsdpconv.model.config import Config
+from fsdpconv.names.saved_files import SavedFiles, is_plain
 from fsdpconv.names.settings import Pair, Words, report_differences, unsupported, validate_settings
 from fsdpconv.names.trainer import Attention, Run
+from fsdpconv.readers.checkpoint import dotted
 
 Settings = Mapping[str, Any]
 
@@ -156,3 +160,21 @@ def _rope_scaling(settings: Settings) -> tuple[str, dict[str, Any]] | None:
         yarn = {name: settings.get(name, default) for name, default in (defaults | {"mscale_all_dim": 0.0}).items()}
         return "rope_type", {"rope_type": "yarn", "factor": factor} | yarn
     return None
+
+
+def stored_settings(files: SavedFiles) -> Settings:
+    """Megatron's arguments are in common.pt, and since Megatron Core 0.19 in an item of the checkpoint."""
+    items = [value for path, value in files.checkpoint.values.items() if dotted(path).startswith("common_state")]
+    common = items[0].load() if items else None
+    if common is None and files.folders and "common.pt" in files.folders[0].names:
+        common = open_torch_file((files.folders[0].place / "common.pt").open()).root
+    common = common[0] if isinstance(common, list) and common else common
+    arguments = common.get("args") if isinstance(common, dict) else None
+    fields = arguments.fields if isinstance(arguments, Record) else arguments if isinstance(arguments, dict) else {}
+    # verl, Megatron Bridge and NeMo store no arguments, but the model's config.
+    return (
+        {name: value for name, value in fields.items() if is_plain(value)}
+        or files.json("transformer_config.json")
+        or files.yaml("run_config.yaml", "model")
+        or files.yaml("context/model.yaml", "config")
+    )

@@ -1,8 +1,10 @@
 """The names of Meta's Llama code, which Mistral's and lingua share, and gpt-fast's variation on them."""
 
 import re
+from typing import Any
 
 from fsdpconv.names.rules import Rule
+from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, validate_settings
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary
 from fsdpconv.tensors.lazy import LazyTensor
@@ -43,12 +45,43 @@ def _is_redundant(name: str, tensor: LazyTensor) -> bool:
     return _RECOMPUTED.fullmatch(name) is not None
 
 
+def _settings(files: SavedFiles) -> dict[str, Any]:
+    """lingua nests the model's among those of the run."""
+    parameters = files.json("params.json")
+    return dict_at(parameters, "model") or parameters
+
+
+def _saved_by_lingua(files: SavedFiles) -> bool:
+    return files.checkpoint.format == "dcp" and any("params.json" in folder.names for folder in files.folders[:1])
+
+
 _HEADS = ("output.weight", f"{_TIED_HEAD}.weight")
-META = Trainer("Meta", SIGN, ("llama", "mistral"), _rules, _HEADS, _is_redundant)
-LINGUA = META._replace(name="lingua", sign=re.compile(re.escape(_HEADS[1])))
-GPT_FAST = META._replace(
-    name="gpt-fast",
-    sign=re.compile(r"layers\.\d+\.attention\.wqkv\.weight"),
-    model_types=("llama", "mistral", "qwen2"),
-    rules=_gpt_fast_rules,
+META = Trainer(
+    "Meta",
+    SIGN,
+    ("llama", "mistral"),
+    _rules,
+    _HEADS,
+    _is_redundant,
+    saved=lambda files: files.has(r"consolidated\.\d\d\.pth"),
+    settings=_settings,
+)
+LINGUA = META._replace(
+    name="lingua",
+    sign=re.compile(re.escape(_HEADS[1])),
+    saved=_saved_by_lingua,
+    shares_names=lambda other, *_, has_saved: other is META and has_saved,
+)
+GPT_FAST = Trainer(
+    "gpt-fast",
+    re.compile(r"layers\.\d+\.attention\.wqkv\.weight"),
+    ("llama", "mistral", "qwen2"),
+    _gpt_fast_rules,
+    _HEADS,
+    _is_redundant,
+    saved=lambda files: files.has(r"model\.pth"),
+    doubt=(
+        "attention.wqkv has all of q, then k, then v in gpt-fast, and goes group by group in torchtitan. Nothing "
+        "here says which wrote it. Pass --trainer gpt-fast or --trainer torchtitan."
+    ),
 )

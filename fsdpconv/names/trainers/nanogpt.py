@@ -1,11 +1,15 @@
 """nanoGPT has GPT-2's names, but its layers are nn.Linear, which stores the transpose of what Conv1D does."""
 
 import re
+from typing import Any
 
+from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Transpose, ZeroBias
 from fsdpconv.names.rules import Rule, rule
+from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, validate_settings
 from fsdpconv.names.trainer import Run, Trainer, layers, vocabulary, without_padding
+from fsdpconv.readers.checkpoint import nested
 from fsdpconv.tensors.lazy import LazyTensor
 
 _ENDS = ("transformer.wte", "lm_head")
@@ -41,9 +45,15 @@ def _rules(run: Run) -> list[Rule]:
     ]
 
 
-def is_upright(tensor: LazyTensor) -> bool:
-    """Whether c_attn's weight is (3 x width, width)."""
-    return len(tensor.shape) == 2 and tensor.shape[0] == 3 * tensor.shape[1] > 0
+def _confirms(c_attn: LazyTensor, config: Config | None) -> bool:
+    """Other models have these names too, so it takes GPT-2's config and a weight of (3 x width, width) to tell."""
+    is_linear = len(c_attn.shape) == 2 and c_attn.shape[0] == 3 * c_attn.shape[1] > 0
+    return config is not None and config.model_type == "gpt2" and is_linear
+
+
+def _settings(files: SavedFiles) -> dict[str, Any]:
+    values = files.checkpoint.values
+    return dict_at(nested({path: values[path].load() for path in values if "model_args" in path}), "model_args")
 
 
 def _is_redundant(name: str, tensor: LazyTensor) -> bool:
@@ -51,5 +61,12 @@ def _is_redundant(name: str, tensor: LazyTensor) -> bool:
 
 
 NANOGPT = Trainer(
-    "nanoGPT", re.compile(r"transformer\.h\.0\.attn\.c_attn\.weight"), ("gpt2",), _rules, (), _is_redundant
+    "nanoGPT",
+    re.compile(r"transformer\.h\.0\.attn\.c_attn\.weight"),
+    ("gpt2",),
+    _rules,
+    is_redundant=_is_redundant,
+    saved=lambda files: {"model_args", "best_val_loss"} <= files.keys,
+    settings=_settings,
+    confirms=_confirms,
 )

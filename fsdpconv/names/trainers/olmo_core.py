@@ -1,10 +1,13 @@
 """OLMo-core's dense transformers."""
 
 import re
+from typing import Any
 
 from fsdpconv.errors import DamagedError
+from fsdpconv.model.folders import CONFIG
 from fsdpconv.names.ops import Shift
 from fsdpconv.names.rules import Rule, rule
+from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, unsupported, validate_settings
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
 
@@ -56,4 +59,25 @@ def _rules(run: Run) -> list[Rule]:
     return [*ends, rule("lm_head.norm.weight", "model.norm.weight", *shift), *layers("blocks", layer)]
 
 
-OLMO_CORE = Trainer("OLMo-core", re.compile(r"blocks\.\d+\.attention\.w_out\.weight"), tuple(_BLOCKS), _rules)
+def _settings(files: SavedFiles) -> dict[str, Any]:
+    """From the experiment's config.json. Blocks may be given by name, and are then taken as one if they agree."""
+    model = dict_at(files.json(CONFIG), "model")
+    block = dict_at(model, "block")
+    blocks = [block] if isinstance(block.get("name"), str) else [dict_at(block, name) for name in block]
+    settings = {"embed_scale": model.get("embed_scale")} if blocks else {}
+    for block in blocks:
+        attention = dict_at(block, "sequence_mixer") or dict_at(block, "attention")
+        rope = dict_at(attention, "rope")
+        own = attention | {"block": block.get("name", "default"), "rope": rope.get("name"), "theta": rope.get("theta")}
+        for name in ("block", "rope"):
+            own[name] = own[name] if settings.get(name, own[name]) == own[name] else "mixed"
+        settings |= {
+            name: value if settings.get(name, value) == value or value == "mixed" else None
+            for name, value in own.items()
+        }
+    return settings
+
+
+OLMO_CORE = Trainer(
+    "OLMo-core", re.compile(r"blocks\.\d+\.attention\.w_out\.weight"), tuple(_BLOCKS), _rules, settings=_settings
+)

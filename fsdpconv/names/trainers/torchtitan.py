@@ -2,11 +2,12 @@
 
 import re
 
+from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Expect, Fold, Split, Unstack
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.trainer import Attention, Run, Trainer, layers, modules
 from fsdpconv.names.trainers import meta
-from fsdpconv.tensors.lazy import LazyTensor
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
 _SIGN = re.compile(
     r"layers\.\d+\.(attention\.(qkv_linear\.\w+|q_norm)\.weight|feed_forward\.w13\.weight|moe\.router\.gate\.weight)"
@@ -56,6 +57,19 @@ def _experts(width: int) -> list[Rule]:
     return rules
 
 
+def _shares_names(other: Trainer, tensors: Tensors, config: Config | None, *, has_saved: bool) -> bool:
+    """Its Llama may have exactly Meta's names, or gpt-fast's. Meta's code has no Qwen."""
+    is_qwen = other.name == "Meta" and config is not None and config.model_type in ("qwen3", "qwen3_moe")
+    return other.name in ("Meta", "gpt-fast") and (has_saved or is_qwen or "lm_head.weight" in tensors)
+
+
 TORCHTITAN = Trainer(
-    "torchtitan", _SIGN, ("llama", "qwen3", "qwen3_moe"), _rules, ("output.weight", "lm_head.weight"), _is_redundant
+    "torchtitan",
+    _SIGN,
+    ("llama", "qwen3", "qwen3_moe"),
+    _rules,
+    ("output.weight", "lm_head.weight"),
+    _is_redundant,
+    saved=lambda files: "train_state" in files.keys,
+    shares_names=_shares_names,
 )

@@ -112,7 +112,7 @@ def _trained(model: StateFile, folder: TagFolder, notes: Notes) -> tuple[str, Te
 
 
 def _compare_with_model_file(masters: Tensors, working: Tensors, folder: TagFolder, notes: Notes) -> None:
-    agreeing, others = partitions.strangers(masters, working)
+    agreeing, others = partitions.compare_ranks(masters, working)
     advice = f"For the weights that the model had when it was saved, pass {folder.models[0]} as SRC."
     if agreeing and others:
         raise DamagedError(

@@ -11,7 +11,7 @@ from fsdpconv.errors import DamagedError
 from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors import views
-from fsdpconv.tensors.assembled import Assembled, concatenate
+from fsdpconv.tensors.assembled import Assembled, Shares, concatenate
 from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
 from fsdpconv.tensors.stored import Stored
@@ -92,7 +92,7 @@ def require_one_step(partitions: Sequence[Partition], folder: TagFolder) -> None
         )
 
 
-def strangers(masters: Tensors, working: Tensors) -> tuple[set[int], set[int]]:
+def compare_ranks(masters: Tensors, working: Tensors) -> tuple[set[int], set[int]]:
     """The ranks whose fp32 weights are, and are not, what the model file has in 16 bits. For stages 1 and 2.
 
     A few values are compared in the first and the last parameter of each rank's stretch of each group.
@@ -161,12 +161,12 @@ def _cut_each_rank(shapes: dict[str, Shape], partitions: Sequence[Partition], gr
     """Stage 3: each rank has an equal share of every parameter, which is padded to make that so."""
     flats, world = [each.flats[group] for each in partitions], len(partitions)
     shares = [-(-math.prod(shape) // world) for shape in shapes.values()]
-    if any(flat.numel != sum(shares) for flat in flats):
-        raise _mismatch(where, f"group {group} has not {sum(shares):,} elements on every rank")
+    if any((flat.numel, flat.dtype) != (sum(shares), flats[0].dtype) for flat in flats):
+        raise _mismatch(where, f"group {group} has not {sum(shares):,} elements of one dtype on every rank")
     tensors: Tensors = {}
     position = 0
     for (name, shape), share in zip(shapes.items(), shares, strict=True):
-        tensors[name] = joined(name, shape, [views.Slice(flat, position, (share,)) for flat in flats])
+        tensors[name] = views.Slice(Shares(flats, position, share) if share else flats[0], 0, shape)
         position += share
     return tensors
 

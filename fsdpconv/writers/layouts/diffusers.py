@@ -9,8 +9,8 @@ from fsdpconv.job import Job
 from fsdpconv.lora.settings import DIFFUSERS_FILE, DIFFUSERS_METADATA
 from fsdpconv.lora.split import PREFIX
 from fsdpconv.model.config import Library
+from fsdpconv.pipeline.results import Result
 from fsdpconv.text import some
-from fsdpconv.weights import Weights
 from fsdpconv.writers.layouts.layout import DIFFUSERS_STEM, Layout
 from fsdpconv.writers.layouts.safetensors_files import one_file, shards_and_index
 from fsdpconv.writers.plan import PlannedFile
@@ -19,26 +19,26 @@ _DENOISERS = {"UNet": "unet", "Transformer": "transformer", "DiT": "transformer"
 _TEXT_ENCODER = re.compile(r"text_encoder(_2)?")
 
 
-def _applies(weights: Weights) -> bool:
-    return weights.config is not None and weights.config.library is Library.DIFFUSERS
+def _applies(result: Result) -> bool:
+    return result.config is not None and result.config.library is Library.DIFFUSERS
 
 
-def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[PlannedFile]:
-    return shards_and_index(DIFFUSERS_STEM, weights.tensors, max_shard_size)
+def _weight_files(result: Result, job: Job, max_shard_size: int) -> list[PlannedFile]:
+    return shards_and_index(DIFFUSERS_STEM, result.tensors, max_shard_size)
 
 
-def lora_prefix(weights: Weights, job: Job) -> str | None:
+def lora_prefix(result: Result, job: Job) -> str | None:
     """What load_lora_weights calls the model; None if it loads nothing into such a one, as with a VAE or T5."""
-    config = weights.config
-    if config and _applies(weights):
+    config = result.config
+    if config and _applies(result):
         return next((prefix for word, prefix in _DENOISERS.items() if word in config.class_name), None)
     name = job.base.folder.name if job.base and job.is_in_pipeline else ""
     return name if config and config.model_type.startswith("clip") and _TEXT_ENCODER.fullmatch(name) else None
 
 
-def lora_file(weights: Weights, settings: dict[str, Any], component: str, job: Job) -> PlannedFile:
+def lora_file(result: Result, settings: dict[str, Any], component: str, job: Job) -> PlannedFile:
     """Without the settings in its header, diffusers would take alpha to equal the rank."""
-    tensors = {f"{component}.{name.removeprefix(PREFIX)}": tensor for name, tensor in weights.tensors.items()}
+    tensors = {f"{component}.{name.removeprefix(PREFIX)}": tensor for name, tensor in result.tensors.items()}
     if others := [name for name in tensors if "lora" not in name]:
         job.notes.report(
             Code.FEW_LOADERS,

@@ -8,9 +8,10 @@ from fsdpconv.lora.settings import DIFFUSERS_FILE
 from fsdpconv.model import diffusers
 from fsdpconv.model.assets.collection import is_asset
 from fsdpconv.model.folders import CONFIG
+from fsdpconv.pipeline.results import Result
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
-from fsdpconv.weights import Kind, Weights
+from fsdpconv.weights import Kind
 from fsdpconv.writers.layouts.diffusers import DIFFUSERS
 from fsdpconv.writers.layouts.layout import ADAPTER_CONFIG, ENTRY_POINTS, is_weight_file
 from fsdpconv.writers.layouts.other_library import OTHER_LIBRARY
@@ -22,19 +23,19 @@ from fsdpconv.writers.plan import Plan, PlannedFile
 LAYOUTS = (PEFT, DIFFUSERS, OTHER_LIBRARY, TRANSFORMERS)
 
 
-def plan_folder(weights: Weights, job: Job, max_shard_size: int, out: Place | None, existing: Collection[str]) -> Plan:
+def plan_folder(result: Result, job: Job, max_shard_size: int, out: Place | None, existing: Collection[str]) -> Plan:
     """`existing` names what lies in `out` now. A repository on the Hub has no place."""
-    if not weights.tensors:
+    if not result.tensors:
         raise AmbiguousError(f"There is no tensor under --key '{job.options.key}'. to-torch also writes other values.")
-    layout = next(layout for layout in LAYOUTS if layout.applies(weights))
-    files = layout.weight_files(weights, job, max_shard_size)
+    layout = next(layout for layout in LAYOUTS if layout.applies(result))
+    files = layout.weight_files(result, job, max_shard_size)
     if out and any(folder.identity() == out.identity() for folder in job.candidate.folders):
-        return _into_own_folder(files, weights, job, out, existing)
+        return _into_own_folder(files, result, job, out, existing)
     if diffusers.INDEX in existing:
         raise OutputError(f"OUT is {out}, a whole pipeline, and the result is one component. Name that one's folder.")
     if out and job.base and job.base.folder.identity() == out.identity():
         raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
-    files += [PlannedFile(name, [file.contents], origin=file.origin) for name, file in weights.assets.items()]
+    files += [PlannedFile(name, [file.contents], origin=file.origin) for name, file in result.assets.items()]
     # Beside old .bin files, the new config alone would make a folder that loads.
     has_old_pickles = any("pytorch_model" in name and ".bin" in name for name in existing)
     return Plan(files, (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS, _is_of_the_older_model)
@@ -44,17 +45,15 @@ def _is_of_the_older_model(name: str) -> bool:
     return is_weight_file(name) or is_asset(name)
 
 
-def _into_own_folder(
-    files: list[PlannedFile], weights: Weights, job: Job, out: Place, existing: Collection[str]
-) -> Plan:
+def _into_own_folder(files: list[PlannedFile], result: Result, job: Job, out: Place, existing: Collection[str]) -> Plan:
     """A conversion into the source's own folder only adds weight files."""
-    if weights.config and weights.config.changes:
+    if result.config and result.config.changes:
         raise OutputError(
             f"Converting {out} into its own folder would have to change its config.json "
-            f"({some(weights.config.changes, 2)}), and a source is never changed. Choose another OUT."
+            f"({some(result.config.changes, 2)}), and a source is never changed. Choose another OUT."
         )
     job.notes.tell("OUT is the source's own folder, so only weight files are added.")
-    spared = {ADAPTER_CONFIG, DIFFUSERS_FILE}.intersection(existing) if weights.kind is Kind.ADAPTER else set()
+    spared = {ADAPTER_CONFIG, DIFFUSERS_FILE}.intersection(existing) if result.kind is Kind.ADAPTER else set()
     added = [
         file for file in files if file.name not in spared and not ("/" in file.name and (out / file.name).is_file())
     ]

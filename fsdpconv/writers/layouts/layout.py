@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fsdpconv.job import Job
 from fsdpconv.lora.settings import DIFFUSERS_FILE
-from fsdpconv.weights import Weights
+from fsdpconv.pipeline.results import Result
 from fsdpconv.writers.plan import PlannedFile
 
 INDEX = "model.safetensors.index.json"
@@ -25,8 +25,8 @@ _DIFFUSERS_WEIGHTS = re.compile(rf"{DIFFUSERS_STEM}[\w.-]*\.safetensors(\.index(
 class Layout(NamedTuple):
     """One library's folder."""
 
-    applies: Callable[[Weights], bool]
-    weight_files: Callable[[Weights, Job, int], list[PlannedFile]]
+    applies: Callable[[Result], bool]
+    weight_files: Callable[[Result, Job, int], list[PlannedFile]]
     """The weights, and what describes them, in shards of at most the given size where the library allows."""
 
 

@@ -5,21 +5,21 @@ import sys
 from fsdpconv.job import Job
 from fsdpconv.model.assets.other_library import is_surely_a_models
 from fsdpconv.model.config import Library
-from fsdpconv.weights import Weights
+from fsdpconv.pipeline.results import Result
 from fsdpconv.writers.layouts.layout import Layout
 from fsdpconv.writers.layouts.safetensors_files import shards_and_index
 from fsdpconv.writers.plan import PlannedFile
 
 
-def _applies(weights: Weights) -> bool:
-    return weights.config is not None and weights.config.library is Library.OTHER and weights.embedding is None
+def _applies(result: Result) -> bool:
+    return result.config is not None and result.config.library is Library.OTHER and result.resolved.modules is None
 
 
-def _weight_files(weights: Weights, job: Job, max_shard_size: int) -> list[PlannedFile]:
+def _weight_files(result: Result, job: Job, max_shard_size: int) -> list[PlannedFile]:
     """Such libraries open model.safetensors, and know no shards."""
-    assert weights.config is not None
+    assert result.config is not None
     return shards_and_index(
-        "model", weights.tensors, sys.maxsize if is_surely_a_models(weights.config) else max_shard_size
+        "model", result.tensors, sys.maxsize if is_surely_a_models(result.config) else max_shard_size
     )
 
 

@@ -6,14 +6,15 @@ from typing import Any
 
 from fsdpconv.codes import Code
 from fsdpconv.containers.unpickler import kind_of
-from fsdpconv.notes import Notes
+from fsdpconv.job import Job
+from fsdpconv.pipeline.results import Result
 from fsdpconv.readers.checkpoint import KeyPath, dotted, nested
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.dtypes import BY_TORCH, DType
 from fsdpconv.tensors.lazy import LazyTensor
 from fsdpconv.tensors.stored import storage_key
 from fsdpconv.text import some
-from fsdpconv.weights import Kind, Weights
+from fsdpconv.weights import Kind
 from fsdpconv.writers.layouts.zip_archive import zip_segments
 from fsdpconv.writers.plan import Plan, PlannedFile
 
@@ -64,8 +65,8 @@ class _Pickler:
         return _global("torch._utils", f"_rebuild_tensor_v{2 if typed else 3}") + arguments + pickle.REDUCE
 
 
-def plan_torch_file(name: str, weights: Weights, notes: Notes) -> Plan:
-    tree = _nested(weights, notes) if weights.kind is Kind.TRAINING_STATE else weights.tensors
+def plan_torch_file(name: str, result: Result, job: Job) -> Plan:
+    tree = _nested(result, job) if result.kind is Kind.TRAINING_STATE else result.tensors
     pickler = _Pickler()
     members: dict[str, bytes | LazyTensor] = {
         "archive/data.pkl": pickle.PROTO + b"\x02" + pickler.encode(tree) + pickle.STOP,
@@ -74,18 +75,20 @@ def plan_torch_file(name: str, weights: Weights, notes: Notes) -> Plan:
     }
     for key, tensor in pickler.storages.values():
         members[f"archive/data/{key}"] = tensor
-    return Plan([PlannedFile(name, zip_segments(members), weights.tensors, in_order=True)])
+    return Plan([PlannedFile(name, zip_segments(members), result.tensors, in_order=True)])
 
 
-def _nested(weights: Weights, notes: Notes) -> Any:
+def _nested(result: Result, job: Job) -> Any:
     """The sub-tree as it was saved, with its other values."""
-    paths = {dotted(path): path for path in weights.selection.tensors}
+    paths = {dotted(path): path for path in job.selection.tensors}
     foreign: list[str] = []
-    leaves: dict[KeyPath, Any] = {paths.get(name, (name,)): tensor for name, tensor in weights.tensors.items()}
-    for path, value in weights.selection.values.items():
+    leaves: dict[KeyPath, Any] = {paths.get(name, (name,)): tensor for name, tensor in result.tensors.items()}
+    for path, value in job.selection.values.items():
         leaves[path] = _loadable(value.load(), dotted(path), foreign)
     if foreign:
-        notes.report(Code.OUTSIDE_MODEL, f"Wrote None for objects that weights_only=True cannot load: {some(foreign)}.")
+        job.notes.report(
+            Code.OUTSIDE_MODEL, f"Wrote None for objects that weights_only=True cannot load: {some(foreign)}."
+        )
     return nested(leaves)
 
 

@@ -1,7 +1,9 @@
-"""The steps for the modules that sentence-transformers puts after a transformer, which the other steps must not see."""
+"""The modules that sentence-transformers puts after a transformer, which the matcher must not see."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError
@@ -11,24 +13,33 @@ from fsdpconv.model.sentence_transformer import MODULES, Module, SentenceTransfo
 from fsdpconv.names.patterns import match_all
 from fsdpconv.tensors.lazy import Shape, Tensors
 from fsdpconv.text import some
-from fsdpconv.weights import Embedding, Weights
+from fsdpconv.weights import Weights
 
 # The transformer is `auto_model` before release 6, and `model` since.
 _TRANSFORMER = r"((?:[^.0-9]+\.)*){}\.(auto_model|model|embedding)\."
 _ADVICE = "Give --model the folder that SentenceTransformer.save() writes for the model that was trained."
 
 
-def set_modules_aside(weights: Weights, job: Job) -> Weights:
+class LaterModules(NamedTuple):
+    encoder: SentenceTransformerFolder
+    tensors: Tensors
+    """Each is named by its module's folder, a slash, and its name there."""
+    origins: Mapping[str, tuple[str, ...]]
+    is_certain: bool
+    """Whether the checkpoint itself is of such a model, and not only its base."""
+
+
+def set_modules_aside(weights: Weights, job: Job) -> tuple[Weights, LaterModules | None]:
     encoder = find_sentence_transformer(job.folders)
     if job.options.names == "stored":
-        return weights
+        return weights, None
     wrappers = _wrappers(weights.tensors, encoder.first.name if encoder else "0", job)
     if encoder and len(wrappers) > 1:
         raise several_models(wrapper.rstrip(".") for wrapper in wrappers)
     wrapper = wrappers[0] if wrappers else None
     if encoder is None:
         _object_to_undescribed(weights, wrapper, job)
-        return weights
+        return weights, None
     encoder.refuse_nested_models()
     tensors: Tensors = {}
     origins: dict[str, tuple[str, ...]] = {}
@@ -43,20 +54,18 @@ def set_modules_aside(weights: Weights, job: Job) -> Weights:
         raise AmbiguousError(f"{MODULES} in {encoder.home.label} has no module for {some(unknown, 2)}. {_ADVICE}")
     if tensors.keys() - origins.keys() and job.base and not encoder.home.beside_checkpoint:
         weights = weights.with_fingerprint(job.base.identity())
-    return replace(weights, embedding=Embedding(encoder, tensors, origins, wrapper is not None))
+    return weights, LaterModules(encoder, tensors, origins, wrapper is not None)
 
 
-def bring_modules_back(weights: Weights, job: Job) -> Weights:
-    """Each of their tensors is named by its module's folder, a slash, and its name there."""
-    embedding, config = weights.embedding, weights.config
-    if embedding is None:
-        return weights
-    has_new_head = config is not None and config.fields.get("architectures") != config.original.get("architectures")
-    if has_new_head and not embedding.is_certain and config and not config.class_name.endswith("Model"):
-        return replace(weights, embedding=None)  # A classifier that was only started from an embedding model.
-    return replace(
-        weights, tensors=weights.tensors | embedding.tensors, origins={**weights.origins, **embedding.origins}
-    )
+def bring_modules_back(weights: Weights, modules: LaterModules | None) -> tuple[Weights, LaterModules | None]:
+    if modules is None:
+        return weights, None
+    config = weights.config
+    is_new_class = config and config.fields.get("architectures") != config.original.get("architectures")
+    if config and is_new_class and not config.class_name.endswith("Model") and not modules.is_certain:
+        return weights, None  # A classifier that was only started from an embedding model.
+    tensors, origins = weights.tensors | modules.tensors, {**weights.origins, **modules.origins}
+    return replace(weights, tensors=tensors, origins=origins), modules
 
 
 def _wrappers(tensors: Tensors, first: str, job: Job) -> list[str]:

@@ -7,13 +7,14 @@ from fsdpconv import jsonfile
 from fsdpconv.codes import Code
 from fsdpconv.job import Job
 from fsdpconv.lora.base_weights import packed_tensors
+from fsdpconv.lora.merge import Lora
 from fsdpconv.lora.model import AdaptedModel
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
 from fsdpconv.model.quantization import is_quantization_state
 from fsdpconv.problems import Problem
+from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import some
-from fsdpconv.weights import Lora, Weights
 
 # The fields that change a model's outputs. Others, such as dropout or the vocabulary's size, may differ in training.
 _DECISIVE = re.compile(
@@ -23,9 +24,9 @@ _DECISIVE = re.compile(
 _MERGE = "Check --model, or use --lora merge."
 
 
-def other_base(weights: Weights, lora: Lora, model: AdaptedModel, job: Job) -> Problem | None:
-    if weights.config and job.base_config:
-        trained, stated = _settings(weights.config), _settings(job.base_config)
+def other_base(config: Config | None, lora: Lora, model: AdaptedModel, left_out: Tensors, job: Job) -> Problem | None:
+    if config and job.base_config:
+        trained, stated = _settings(config), _settings(job.base_config)
         for field in sorted(trained.keys() & stated.keys()):
             if trained[field] != stated[field]:
                 message = (
@@ -34,8 +35,8 @@ def other_base(weights: Weights, lora: Lora, model: AdaptedModel, job: Job) -> P
                 )
                 return Problem(Code.ADAPTER_BASE, message, _MERGE)
     if lora.tensors.holds_base:
-        return _other_layers(weights, lora, model)
-    return _lost_head(weights, lora, model, job)
+        return _other_layers(lora, model, is_partial=bool(left_out))
+    return None if left_out else _lost_head(lora, model, job)
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def _settings(config: Config) -> dict[str, Any]:
     return settings
 
 
-def _other_layers(weights: Weights, lora: Lora, model: AdaptedModel) -> Problem | None:
+def _other_layers(lora: Lora, model: AdaptedModel, *, is_partial: bool) -> Problem | None:
     """For a checkpoint that holds the base weights."""
     peft, packed = lora.tensors, packed_tensors(lora.tensors)
     own = [name for name in (*peft.base, *peft.saved) if roles.layer_of(name) is not None]
@@ -65,7 +66,7 @@ def _other_layers(weights: Weights, lora: Lora, model: AdaptedModel) -> Problem 
         message = (
             f"The adapter was trained on a model with {some(extra, 3)}, which {model.architecture.name} lacks here."
         )
-    elif depths[0] < depths[1] and not weights.left_out and not _has_several_stacks(model):
+    elif depths[0] < depths[1] and not is_partial and not _has_several_stacks(model):
         message = f"The adapter was trained on a model of {depths[0] + 1} layers, and the config has {depths[1] + 1}."
     else:
         return None
@@ -77,7 +78,7 @@ def _has_several_stacks(model: AdaptedModel) -> bool:
     return len({re.split(r"\.[0-9]+\.", name)[0] for name in model.shapes if roles.layer_of(name) is not None}) > 1
 
 
-def _lost_head(weights: Weights, lora: Lora, model: AdaptedModel, job: Job) -> Problem | None:
+def _lost_head(lora: Lora, model: AdaptedModel, job: Job) -> Problem | None:
     """A task's class may add layers to the base's that PEFT does not save, such as a pooler. They were random."""
     base, config = job.base_tensors(), job.base_config
     if not (base and config and config.class_name not in ("", model.architecture.name) and model.task):
@@ -85,7 +86,7 @@ def _lost_head(weights: Weights, lora: Lora, model: AdaptedModel, job: Job) -> P
     held = {name.rpartition(".")[0] for name in (*model.renamed(base), *lora.tensors.base, *lora.tensors.saved)}
     held |= {name.rpartition(".")[0] for group in model.tied_groups for name in group}
     lost = [name for name in model.parameters if roles.layer_of(name) is None and name.rpartition(".")[0] not in held]
-    if not lost or weights.left_out:
+    if not lost:
         return None
     message = f"Neither the adapter nor {job.options.model} has {some(lost, 3)} of {model.architecture.name}."
     return Problem(Code.MISSING, message, "Convert a checkpoint that holds the whole model.", tuple(lost))

@@ -1,0 +1,49 @@
+"""Stage 4: makes the tensors and the config what will be written, and gathers the files that go beside them."""
+
+from dataclasses import replace
+
+from fsdpconv.job import Job
+from fsdpconv.model.config import Config, Library
+from fsdpconv.pipeline.assets import gather_assets
+from fsdpconv.pipeline.casting import cast, main_dtype, too_large_for_fp16
+from fsdpconv.pipeline.results import Resolved, Result
+from fsdpconv.pipeline.ties import drop_tied_copies
+from fsdpconv.pipeline.values import watch_values
+from fsdpconv.tensors.dtypes import F16, F32
+from fsdpconv.text import some
+from fsdpconv.weights import Kind, Summary, Weights
+
+
+def finish(weights: Weights, resolved: Resolved, summary: Summary, job: Job, *, as_state_dict: bool = False) -> Result:
+    """A state dict has a tied tensor under all its names, and no other files."""
+    if weights.kind is Kind.MODEL and job.reads_weights and not as_state_dict:
+        weights = drop_tied_copies(weights, resolved, job)
+    if job.options.dtype:
+        weights = cast(weights, resolved, job.options.dtype, job)
+    if weights.config and weights.kind in (Kind.MODEL, Kind.PEFT_STATE) and weights.config.library is not Library.OTHER:
+        weights = replace(weights, config=_updated(weights.config, weights, job))
+    has_assets = weights.kind is not Kind.TRAINING_STATE and not as_state_dict
+    assets = gather_assets(weights, resolved, job) if has_assets else {}
+    if job.reads_weights or as_state_dict:
+        weights = watch_values(weights)
+    return Result(**vars(weights), resolved=resolved, summary=summary, assets=assets)
+
+
+def _updated(config: Config, weights: Weights, job: Job) -> Config:
+    config = config.without_fsdp_prefix().with_field(("transformers_weights",), None)  # It names a file of the base's.
+    if config.states_quantization and not weights.quantized_modules():
+        job.notes.tell("The weights are not quantized, so quantization_config was removed from config.json.")
+        config = config.without_quantization()
+    if config.library is not Library.TRANSFORMERS:
+        return config
+
+    if requested := job.options.dtype:
+        if requested is F16 and (large := too_large_for_fp16(weights, job)):
+            job.notes.tell(f"config.json says float32, since loading in float16 would make {some(large, 2)} infinite.")
+            requested = F32
+        return config.with_dtype(requested.torch, requested=True)
+    # A quantized model's floats are mostly scales, which say nothing of the dtype that it computes in.
+    if config.states_quantization or job.options.fields_set & {"dtype", "torch_dtype"}:
+        return config
+    stored = main_dtype(weights.tensors)
+    return config.with_dtype(stored.torch, requested=False) if stored else config

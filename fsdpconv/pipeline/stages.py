@@ -1,0 +1,25 @@
+"""The four stages in a row, for a job that does nothing between them."""
+
+from fsdpconv.job import Job
+from fsdpconv.pipeline.finish import finish
+from fsdpconv.pipeline.read import read
+from fsdpconv.pipeline.resolve import resolve
+from fsdpconv.pipeline.results import Result
+from fsdpconv.pipeline.validate import validate
+from fsdpconv.pipeline.values import report_values
+
+
+def prepare(job: Job, *, as_state_dict: bool = False) -> Result:
+    """Decides all about the result. Its tensors are lazy, so the weights have yet to be read."""
+    weights = read(job)
+    weights, resolved = resolve(weights, job)
+    summary = validate(weights, resolved, job)
+    return finish(weights, resolved, summary, job, as_state_dict=as_state_dict)
+
+
+def verify_source(result: Result, job: Job) -> None:
+    """Call once the tensors have been read, and before the commit: it refuses what only the values could show."""
+    job.open_files.crcs.finish()
+    job.open_files.require_unchanged()
+    report_values(result, result.resolved, job, job.notes)
+    job.notes.enforce()
