@@ -160,7 +160,7 @@ class Job:
         return None if config.is_embedded else home_of(config, self.folders)
 
     def begin_checking(self) -> None:
-        """From here on, what is read is held against its stored CRCs."""
+        """From here on, what is read is checked against its stored CRCs."""
         if not self.options.no_crc:
             self.open_files.crcs.begin()
 

@@ -17,7 +17,7 @@ class WrittenFile:
     bytes: int
     tensors: int = 0
     origin: str | None = None
-    """The folder or Hub id that a side file was copied from."""
+    """The folder or Hub id that a config or tokenizer file was copied from."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class StepOutcome:
     status: str
     """`converted`, `skipped` as done before, `unfinished` by the trainer, `awaited` from other workers, or `failed`."""
     message: str
-    """The verdict, or why it was not converted."""
+    """The summary, or why it was not converted."""
     code: str | None = None
     """Of the refusal, for a step that has failed."""
 

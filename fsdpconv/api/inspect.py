@@ -41,7 +41,7 @@ from fsdpconv.weights import Kind, Weights
 from fsdpconv.writers.sinks.local import disk
 
 _MOST_PROBLEMS = 20
-# The other refusals are of checkpoints that may be sound, under another config or with other side files.
+# The other refusals are of checkpoints that may be sound, under another config or with another tokenizer.
 _DAMAGE = (Code.SHAPE, Code.REPLICAS, Code.MIXED_SAVES, Code.MASTER_WEIGHTS)
 
 

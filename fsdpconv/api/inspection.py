@@ -52,7 +52,7 @@ class Inspection:
     ranks: int | None
     subtrees: list[SubtreeInfo]
     key: str | None = None
-    """Where the weights are; None if that is not settled."""
+    """Where the weights are; None if that is not clear."""
     parameters: int = 0
     bytes: int = 0
     dtypes: dict[str, int] = field(default_factory=dict)

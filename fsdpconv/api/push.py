@@ -89,9 +89,9 @@ def push(
             open_files.crcs.tell(notes)
     names, size = sorted(plan.names), sum(file.size for file in plan.files)
     changes = list(map(str, result.config.changes)) if result.config and CONFIG in names else []
-    verdict, loads = str(result.summary), notes.decision.loads(result.summary.loads)
+    summary, loads = str(result.summary), notes.decision.loads(result.summary.loads)
     return Pushed(
-        repo_id, sink.url, dry_run, names, size, sink.removed, notes.decisions, notes.warnings, verdict, changes, loads
+        repo_id, sink.url, dry_run, names, size, sink.removed, notes.decisions, notes.warnings, summary, changes, loads
     )
 
 

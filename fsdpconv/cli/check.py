@@ -63,9 +63,11 @@ def _render(report: CheckReport) -> None:
     if report.run:
         _render_run(report.run)
     kinds = {finding.kind for finding in report.findings if finding.severity == "damage"}
-    verdict = "Damaged" if kinds & _DAMAGE else "Does not fit the model" if kinds & _MISMATCHES else "Would be refused"
-    verdict = "No damage found" if report.ok else verdict
-    say(f"{verdict}: read {plural(report.tensors, 'tensor')} ({size(report.bytes)}) of {report.source}.")
+    outcome = (
+        "Damaged" if kinds & _DAMAGE else "Does not match the model" if kinds & _MISMATCHES else "Would be refused"
+    )
+    outcome = "No damage found" if report.ok else outcome
+    say(f"{outcome}: read {plural(report.tensors, 'tensor')} ({size(report.bytes)}) of {report.source}.")
 
 
 def _render_run(run: RunReport) -> None:

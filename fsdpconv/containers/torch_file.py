@@ -61,7 +61,7 @@ def open_torch_file(file: File) -> TorchFile:
 class _ZipEntry(Blob):
     """Its data starts after a local header, which is read only when the data is wanted."""
 
-    __slots__ = ("_found", "_info", "_stop")
+    __slots__ = ("_data", "_first", "_has_descriptor", "_is_deflated", "_packed_size", "_stop")
 
     def __init__(self, file: File, info: zipfile.ZipInfo, stop: int) -> None:
         if not 0 <= info.header_offset <= stop - info.compress_size:
@@ -72,42 +72,44 @@ class _ZipEntry(Blob):
             raise corrupt(file, f"{info.filename} claims more bytes than the file holds")
         # torch writes 0 when CRCs are switched off.
         super().__init__(file, info.header_offset, info.file_size, info.CRC or None)
-        self._info, self._stop = info, stop
-        self._found: tuple[File, int] | None = None
+        # Not the ZipInfo itself, which is several times as large, since a job may hold millions of these.
+        self._packed_size = info.compress_size
+        self._is_deflated, self._has_descriptor, self._stop = bool(info.compress_type), bool(info.flag_bits & 8), stop
+        self._data: File | None = None
+        self._first = 0
 
     def extent(self) -> tuple[int, int]:
         return self.start, self._stop
 
     def block_hint(self) -> int:
-        return WHOLE if self._info.compress_type else super().block_hint()
+        return WHOLE if self._is_deflated else super().block_hint()
 
     def locate(self) -> tuple[File, int]:
-        if self._found is None:
+        if self._data is None:
             header = self.file.read(self.start, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
             magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
             first = self.start + _LOCAL_HEADER.size + name_length + extra_length
             # Only a data descriptor may follow the data, so a wrong length in the header shows here.
-            slack = self._stop - first - self._info.compress_size
-            if magic != _ZIP_MAGIC or slack not in ((12, 16, 20, 24) if self._info.flag_bits & 8 else (0,)):
-                raise corrupt(self.file, f"the header of {self._info.filename} disagrees with the zip directory")
-            if self._info.compress_type:
-                packed = Window(self.file, first, self._info.compress_size)
-                self._found = Decompressed(packed, deflate, self.size, self.size), 0
+            slack = self._stop - first - self._packed_size
+            if magic != _ZIP_MAGIC or slack not in ((12, 16, 20, 24) if self._has_descriptor else (0,)):
+                raise corrupt(self.file, f"the header of {self.name or 'its pickle'} disagrees with the zip directory")
+            if self._is_deflated:
+                self._data = Decompressed(Window(self.file, first, self._packed_size), deflate, self.size, self.size)
             else:
-                self._found = self.file, first
-        return self._found
+                self._first, self._data = first, self.file
+        return self._data, self._first
 
     def read(self) -> bytes:
         limits.enforce(
             self.size,
-            min(limits.METADATA_BYTES, _SMALL + limits.PICKLE_COMPRESSION * self._info.compress_size),
+            min(limits.METADATA_BYTES, _SMALL + limits.PICKLE_COMPRESSION * self._packed_size),
             "metadata size",
             self.file,
         )
         file, first = self.locate()
         data = file.read(first, self.size)
         if self.crc is not None and zlib.crc32(data) != self.crc:
-            raise corrupt(self.file, f"{self._info.filename} does not match its CRC")
+            raise corrupt(self.file, "its pickle does not match its CRC")
         return data
 
 

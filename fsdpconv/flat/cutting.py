@@ -24,7 +24,7 @@ _FILLER = {
 }
 
 
-class _Fit(NamedTuple):
+class _Placement(NamedTuple):
     starts: dict[str, int]
     filler: int
     """How many elements were found to be filler where this reading expects it."""
@@ -113,13 +113,19 @@ def _cut_unit(unit: Unit, entries: list[Entry], elsewhere: set[str], doubtful: T
     surely = [entry for entry in entries if entry.name not in doubtful]
     # A parameter tied across units is stored in each, unless FSDP saw that an inner unit had already taken it.
     readings = {tuple(_distinct(members, skipped)) for members in (entries, surely) for skipped in (set(), elsewhere)}
-    fits = [
-        fit for reading in readings for alignment in ALIGNMENTS if (fit := _fit(unit, reading, alignment, doubtful))
+    placements = [
+        placement
+        for reading in readings
+        for alignment in ALIGNMENTS
+        if (placement := _place(unit, reading, alignment, doubtful))
     ]
-    if not fits:
+    if not placements:
         return None
-    best = max(fits, key=lambda fit: (fit.filler, len(fit.starts)))
-    if any((fit.filler, len(fit.starts)) == (best.filler, len(best.starts)) and fit != best for fit in fits):
+    best = max(placements, key=lambda placement: (placement.filler, len(placement.starts)))
+    if any(
+        (placement.filler, len(placement.starts)) == (best.filler, len(best.starts)) and placement != best
+        for placement in placements
+    ):
         raise AmbiguousError(f"The layout fits {unit.title} in two ways. Mark its ties and buffers in a JSON --layout.")
     slices = {
         entry.tied_to or entry.name: Slice(unit.flat, best.starts[entry.name], entry.shape)
@@ -129,7 +135,7 @@ def _cut_unit(unit: Unit, entries: list[Entry], elsewhere: set[str], doubtful: T
     return {e.name: slices[e.tied_to or e.name] for e in entries if (e.tied_to or e.name) in slices}
 
 
-def _fit(unit: Unit, entries: Iterable[Entry], alignment: int, doubtful: Tensors) -> _Fit | None:
+def _place(unit: Unit, entries: Iterable[Entry], alignment: int, doubtful: Tensors) -> _Placement | None:
     flat, starts, gaps, position = unit.flat, {}, [], 0
     for entry in entries:
         start = position + -position % alignment
@@ -150,7 +156,7 @@ def _fit(unit: Unit, entries: Iterable[Entry], alignment: int, doubtful: Tensors
     filler = _FILLER.get(flat.dtype, b"")
     if any(flat.read(start, count) != filler * count for start, count in gaps if count):
         return None
-    return _Fit(starts, sum(count for _, count in gaps))
+    return _Placement(starts, sum(count for _, count in gaps))
 
 
 def _repeats(unit: Unit) -> bool:

@@ -1,4 +1,4 @@
-"""Settles the order of parameters. Equal-sized ones swap without a trace, so the right total proves nothing."""
+"""Finds the order of parameters. Equal-sized ones swap without a trace, so the right total proves nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

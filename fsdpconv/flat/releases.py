@@ -114,7 +114,7 @@ def _with_siblings_as(entries: list[Entry], order: Sequence[str]) -> list[Entry]
 
 def _unchecked(config: Config, reordering: str) -> AmbiguousError:
     return AmbiguousError(
-        f"The order of the parameters is not settled: {reordering}, and neither the checkpoint nor the stamp in "
+        f"The order of the parameters is not certain: {reordering}, and neither the checkpoint nor the stamp in "
         f"config.json ({config.fields.get('transformers_version', 'none')}) shows which was trained. {_REMEDY}",
         Code.NO_LAYOUT,
     )

@@ -141,7 +141,7 @@ def _turns(target: Target, shape: Shape) -> set[bool]:
 def _are_stacks_transposed(
     module: str, options: list[set[bool]], settings: Settings, model: AdaptedModel | None
 ) -> bool:
-    """All stacks of a module lie the same way round, so any that is not square settles it."""
+    """All stacks of a module lie the same way round, so any that is not square shows which."""
     possible = set.intersection(*options)
     if len(possible) == 1:
         return possible.pop()

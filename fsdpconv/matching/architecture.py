@@ -51,7 +51,7 @@ class Architecture:
     head: str | None = None
     """The token embedding, and the weight that leads back to tokens."""
     ignored: Sequence[str] = ()
-    """Regular expressions for the names that from_pretrained passes over without a word."""
+    """Regular expressions for the names that from_pretrained skips without a warning."""
     unpublishable: Sequence[str] = ()
     """Tensors that save_pretrained changes in a way that we have no operation for."""
     has_transposed_experts: bool = False

@@ -24,7 +24,7 @@ class _Node:
 
 
 def describe(entry: table.Entry, name: str, stated: dict[str, Any]) -> Architecture | None:
-    """None unless the formulas settle every tensor and every size."""
+    """None unless the formulas give every tensor and every size."""
     try:
         return _Expansion(Fields(stated, entry["sections"]), _facts_of(entry, name)).of(name, entry["classes"][name])
     except Unknown:

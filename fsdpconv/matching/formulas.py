@@ -48,7 +48,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Unknown(Exception):
-    """The config does not settle the formula."""
+    """The config does not give the formula a value."""
 
 
 @cache

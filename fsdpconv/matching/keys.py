@@ -1,4 +1,4 @@
-"""How one set of tensors spells the names of a class: behind which prefix, and in which forms."""
+"""How one set of tensors names those of a class: behind which prefix, and in which forms."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class KeyMapping:
     """The names, without the prefix, that are none of the class's."""
 
     def naming(self, target: Choice, *, modernise: bool = False) -> Naming:
-        """The way from this spelling to the `target` forms, or else the usual published ones."""
+        """The rules from these names to the `target` forms, or else the usual published ones."""
         forms = self.known_keys.forms
         order = sorted(self.order, key=lambda item: self.used.get(item[0]) is not item[1])
         rules = [form.rule_to(target.get(number, forms[number].published)) for number, form in order]

@@ -51,7 +51,7 @@ def _with_vocabulary(config: Config, architecture: Architecture, comparison: Com
     size = stated + surpluses[tables[0]] if stated and tables else 0
     if size < 1:
         return None
-    # transformers would not build that. Whoever accepts the fit reports the field that is gone.
+    # transformers would not build that. `validate` reports the field that is gone.
     padding = config.number("pad_token_id")
     config = config.with_field((*config.text_path, "pad_token_id"), None) if padding and padding >= size else config
     return config.with_vocabulary(size)

@@ -38,7 +38,7 @@ class BuiltInTable:
     def classes(self, config: Config) -> list[str]:
         entry = table.entry(config.model_type)
         is_known = entry and was_tried(entry, config.fields)
-        # Code beside the config may be an older twin of a class of the library, but only under that one's name.
+        # Code beside the config may be an older version of a class of the library, but only under that one's name.
         if not entry or not is_known or (config.has_own_code and config.class_name not in entry["classes"]):
             return []
         return list(entry["classes"])

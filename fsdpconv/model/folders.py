@@ -79,7 +79,7 @@ class Folder:
 
 
 def search_path(candidate: Candidate, run_folders: Iterable[Place], base: BaseModel | None) -> list[Folder]:
-    """The folders that may hold side files, nearest to the weights first."""
+    """The folders that may hold the config and the tokenizer, nearest to the weights first."""
     places, runs = [], list(run_folders)
     for place in candidate.folders:
         places.append(place)

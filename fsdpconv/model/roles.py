@@ -1,4 +1,4 @@
-"""What a tensor is probably for, going by its name. For where the model is not known: `fit` knows better."""
+"""What a tensor is probably for, going by its name. For where the model is not known: its class knows better."""
 
 import re
 from collections.abc import Iterable

@@ -253,7 +253,7 @@ def _report_choice_of_class(match: Match, notes: Notes) -> None:
             notes.tell(f"{message} {remedy}")
         else:
             notes.report(Code.CLASS, message, remedy)
-    # A part of a model fits many classes, and a config that is left without a class claims none.
+    # A part of a model matches many classes, and a config that is left without a class claims none.
     is_named = match.config.class_name or not match.config.beside_checkpoint
     if match.tied_candidates and is_named and not (match.comparison.missing_keys or match.comparison.left_out):
         notes.report(

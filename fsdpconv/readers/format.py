@@ -46,7 +46,7 @@ class Candidate:
     """Whether the files are what the ranks of a training job saved, and not a consolidated copy."""
     whole_folder: bool = False
     index: Place | None = None
-    companions: tuple[str, ...] = ()
+    other_files: tuple[str, ...] = ()
     """The names of files that belong with these, and so are no other checkpoint, but that are not read."""
     named: tuple[Place, ...] = ()
     """The files that the user pointed at."""
@@ -62,7 +62,7 @@ class Candidate:
 
     @property
     def claimed_names(self) -> set[str]:
-        names = {file.name for file in self.files} | set(self.companions)
+        names = {file.name for file in self.files} | set(self.other_files)
         if self.index:
             names.add(self.index.name)
         return names

@@ -80,9 +80,9 @@ class CrcTracker:
         self.is_on, self._raises = True, raises
 
     def record(self, blob: Guarded, offset: int, data: memoryview) -> None:
-        """`data` has just been read from `offset` in the blob, which is not settled yet."""
+        """`data` has just been read from `offset` in the blob, which is not checked yet."""
         if len(data) == blob.size or not blob.may_have_crc():
-            self._settle(blob, crc32(data) if blob.may_have_crc() else 0)
+            self._check(blob, crc32(data) if blob.may_have_crc() else 0)
             return
         is_tracked = len(data) >= _LEAST_TRACKED or blob.file.remote or blob.file.sequential
         with self._lock:
@@ -97,9 +97,9 @@ class CrcTracker:
             tally.add(start, start + len(data), crc)
             is_whole = tally.starts[0] == 0 and tally.stops[0] == blob.size
         if is_whole:
-            self._settle(blob, tally.crcs[0])
+            self._check(blob, tally.crcs[0])
 
-    def _settle(self, blob: Guarded, crc: int) -> None:
+    def _check(self, blob: Guarded, crc: int) -> None:
         stored = blob.stored_crc()
         with self._lock:
             self._tallies.pop(blob, None)
@@ -119,7 +119,7 @@ class CrcTracker:
     def complete(self, blob: Guarded) -> None:
         """Read whatever of the blob has not been, and check it."""
         if not blob.is_checked and not (blob.size and blob.may_have_crc()):
-            self._settle(blob, 0)
+            self._check(blob, 0)
         if blob.is_checked:
             return
         with self._lock:

@@ -83,7 +83,7 @@ def _runs(dtype: DType, shape: Shape, pieces: Sequence[Piece], axis: int) -> Ite
         return
     bands = [(key, list(band)) for key, band in groupby(pieces, lambda p: (p.offsets[axis], p.tensor.shape[axis]))]
     if any(first + size != following for ((first, size), _), ((following, _), _) in pairwise(bands)):
-        bands = [((0, shape[axis]), pieces)]
+        bands = [((0, shape[axis]), list(pieces))]
     for (first, size), band in bands:
         if size == 1 or len(band) == 1:
             yield from _runs(dtype, shape, band, axis + 1)
@@ -130,9 +130,10 @@ class _OnDemand(Sequence[_T]):
 
 
 class Shares(Assembled):
-    """The same stretch of each rank's flat tensor, end to end, as ZeRO 3 cuts a parameter.
+    """One flat share of `count` elements from each rank, end to end, as ZeRO 3 cuts a parameter.
 
-    The pieces are made only while they are used, since ranks times parameters can be millions.
+    Each lies at `start` in that rank's tensor. The pieces are made only while they are used, since ranks times
+    parameters can be millions.
     """
 
     __slots__ = ("_flats",)

@@ -126,7 +126,7 @@ class MetaTensor(LazyTensor):
     __slots__ = ()
 
     def fill(self, start: int, out: memoryview) -> None:
-        raise NotImplementedError("an outline has no values")
+        raise NotImplementedError("a meta tensor has no values")
 
 
 def reachable(

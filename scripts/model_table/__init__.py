@@ -1,1 +1,1 @@
-"""Generates fsdpconv/fit/architectures.jsonl. See __main__.py."""
+"""Generates fsdpconv/matching/architectures.jsonl. See __main__.py."""

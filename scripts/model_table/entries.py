@@ -1,4 +1,4 @@
-"""One model type's entry of the table. Its format is described in fsdpconv/fit/table.py."""
+"""One model type's entry of the table. Its format is described in fsdpconv/matching/table.py."""
 
 import dataclasses
 import json

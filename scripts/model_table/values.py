@@ -1,4 +1,4 @@
-"""The values to try in each field of a config, by the kinds that fsdpconv/fit/tried.py tells apart."""
+"""The values to try in each field of a config, by the kinds that fsdpconv/matching/tried.py tells apart."""
 
 import re
 from collections import defaultdict

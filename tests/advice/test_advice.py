@@ -44,7 +44,7 @@ FOLLOWED_IN = {
     "Check --model, or use --lora merge": "test_an_adapter_of_a_model_that_differs_from_the_base_needs_a_merge",
     "whose folders are not supported": "test_a_router_is_refused_and_its_state_dict_loads",
     "load_lora_weights takes LoRA alone": "test_an_adapter_with_whole_modules_opens_in_peft_or_merges",
-    "the checkpoint lists other modules": "test_a_model_with_other_modules_is_settled_by_a_layout",
+    "the checkpoint lists other modules": "test_a_model_with_other_modules_converts_with_a_layout",
     "Raise --max-shard-size": "test_limits_that_another_shard_size_meets",
     "Lower --max-shard-size": "test_limits_that_another_shard_size_meets",
 }

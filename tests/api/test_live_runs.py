@@ -35,7 +35,7 @@ def statuses(out="out"):
     return [step.status for step in fsdpconv.convert("run", out, step="all").steps]
 
 
-def assert_passed_over():
+def assert_skipped():
     result = fsdpconv.convert("run", "latest", step="latest")
     assert_same(read_folder("latest"), weights(10))
     assert any("step-20" in note for note in result.notes)
@@ -46,7 +46,7 @@ def assert_passed_over():
 def test_a_second_model_that_arrives_first_is_not_taken_for_the_model(own, other):
     save_dcp(weights(10), f"run/step-10/{own}")
     save_dcp(weights(21), f"run/step-20/{other}")
-    assert_passed_over()
+    assert_skipped()
 
 
 def test_the_actor_is_taken_and_steps_with_only_a_critic_do_not_speak_for_each_other():
@@ -71,11 +71,11 @@ def test_what_only_one_step_has_besides_makes_no_other_unfinished():
     assert statuses()[::2] == ["converted", "converted"]
 
 
-def test_a_step_without_its_last_rank_is_passed_over_and_one_of_fewer_ranks_is_taken():
+def test_a_step_without_its_last_rank_is_skipped_and_one_of_fewer_ranks_is_taken():
     for step in (10, 20):
         save_ranks(step, 3)
     max(Path("run/step-20").rglob("*.safetensors")).unlink()
-    assert_passed_over()
+    assert_skipped()
     save_ranks(30, 2)
     assert statuses() == ["skipped", "unfinished", "converted"]
     assert_same(read_folder("out/step-30"), weights(30))

@@ -177,4 +177,4 @@ def test_other_names_are_not_called_damage(cli):
     save_config(model := language_model())
     save_dcp({name.replace("mlp", "ffn"): tensor for name, tensor in model.state_dict().items()})
     said = cli("check", "ckpt", "--model", "base", status=1).out
-    assert "Does not fit the model" in said and "amage" not in said
+    assert "Does not match the model" in said and "amage" not in said

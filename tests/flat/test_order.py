@@ -58,7 +58,7 @@ def test_an_old_stamp_picks_llamas_old_order_only_in_the_runs_own_config(copy_ca
 
 
 @pytest.mark.parametrize("stamp", ["4.40.0", "4.31.0.dev0", None])
-def test_an_unsettled_order_is_refused_and_a_corrected_layout_settles_it(stamp, copy_case, cli):
+def test_an_uncertain_order_is_refused_and_a_corrected_layout_gives_it(stamp, copy_case, cli):
     copy_case(OLD_LLAMA)
     edit_json("model/config.json", transformers_version=stamp)
     assert "--layout" in cli("to-safetensors", "ckpt", "out", "--model", "model", status=1).err
@@ -198,7 +198,7 @@ def test_phi_from_before_its_projections_were_separate_is_refused():
         fsdpconv.convert("dcp", "out", model="base")
 
 
-def test_a_model_with_other_modules_is_settled_by_a_layout():
+def test_a_model_with_other_modules_converts_with_a_layout():
     model = language_model()
     mlp = model.model.layers[0].mlp
     mlp.widening = mlp._modules.pop("up_proj")

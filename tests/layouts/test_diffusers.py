@@ -100,7 +100,7 @@ def test_a_whole_pipeline_is_no_out_and_several_components_need_a_choice(pipelin
     assert read_folder("out").keys() == pipeline.unet.state_dict().keys()
 
 
-def test_a_changed_config_is_held_against_the_installed_diffusers(pipeline):
+def test_a_changed_config_is_compared_with_the_installed_diffusers(pipeline):
     wider = diffusers.UNet2DConditionModel.from_config(pipeline.unet.config, in_channels=9, layers_per_block=2)
     save_dcp(wider.state_dict())
     with pytest.raises(fsdpconv.DamagedError, match="--set-config"):

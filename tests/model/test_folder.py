@@ -1,4 +1,4 @@
-"""The config and the side files of the result."""
+"""The config and the other files of the result."""
 
 import json
 import os

@@ -102,7 +102,7 @@ def test_chunks_of_one_shape_and_length_may_have_other_strides():
     assert_same(fsdpconv.load_state_dict("ckpt"), weights)
 
 
-def test_metadata_is_parsed_once_even_if_it_has_a_rival(monkeypatch):
+def test_metadata_is_parsed_once_even_beside_another_checkpoint(monkeypatch):
     save_dcp({"model": (weights := {"fc.weight": torch.rand(2, 2)})})
     save_file(weights, "ckpt/model.safetensors")
     Path("ckpt/__7_0.distcp").touch()

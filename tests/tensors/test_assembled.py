@@ -45,7 +45,7 @@ def test_any_range_of_any_tiling_reads_as_in_torch(seed, tmp_path):
 
 
 def test_the_coverage_proof_agrees_with_counting():
-    rng, verdicts = random.Random(0), set()
+    rng, outcomes = random.Random(0), set()
     for _ in range(500):
         shape = tuple(rng.randint(2, 4) for _ in range(rng.randint(1, 3)))
         boxes = random_tiling(rng, (0,) * len(shape), shape)
@@ -54,6 +54,6 @@ def test_the_coverage_proof_agrees_with_counting():
         counts = torch.zeros(shape)
         for box in boxes:
             counts[window(box)] += 1
-        verdicts.add(exact := bool((counts == 1).all()))
+        outcomes.add(exact := bool((counts == 1).all()))
         assert (tiling_fault(shape, boxes, "w") is None) == exact
-    assert verdicts == {True, False}
+    assert outcomes == {True, False}

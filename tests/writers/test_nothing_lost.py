@@ -200,10 +200,10 @@ def test_a_second_run_on_one_out_is_refused(has_flock, models, monkeypatch):
 
 
 def test_racing_runs_leave_one_whole_model(models):
-    rivals = ([*NEW, "--overwrite"], ["to-safetensors", "old", "out", "--overwrite"])
+    both = ([*NEW, "--overwrite"], ["to-safetensors", "old", "out", "--overwrite"])
     for number in range(20):
         reset(old=number % 2)
-        processes = [fork(lambda words=words: sys.exit(run(words))) for words in rivals]
+        processes = [fork(lambda words=words: sys.exit(run(words))) for words in both]
         for process in processes:
             process.join()
         assert sorted(process.exitcode for process in processes) in ([0, 0], [0, 1])

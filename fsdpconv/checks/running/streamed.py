@@ -30,7 +30,7 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
     """Of an embedding, a linear layer or a stack of experts, only some rows are in memory at a time."""
 
     _held: list[LazyTensor | None]
-    """The source, in a list that detached twins share."""
+    """The source, in a list that detached copies share."""
     _label: str
 
     def __new__(cls, name: str, shape: tuple[int, ...], source: LazyTensor | None) -> Any:
@@ -62,8 +62,8 @@ class Streamed(torch.Tensor):  # type: ignore[misc]
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first = args[0] if args and isinstance(args[0], cls) else None
         if first is not None and function is torch.ops.aten.detach.default:
-            (twin := cls(first._label, first.shape, None))._held = first._held
-            return twin
+            (copy := cls(first._label, first.shape, None))._held = first._held
+            return copy
         args, kwargs = tree_map(lambda each: loaded(each.source) if isinstance(each, cls) else each, (args, kwargs))
         result = function(*args, **kwargs or {})
         if first is None or not function._schema.is_mutable:

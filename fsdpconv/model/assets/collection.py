@@ -8,7 +8,7 @@ from fsdpconv.model.assets import processor, tokenizer
 from fsdpconv.model.assets.code import data_files, remote_code
 from fsdpconv.model.assets.file import Asset, Assets, copy_of
 from fsdpconv.model.assets.other_library import library_files
-from fsdpconv.model.assets.sentence_transformer import SETTINGS as EMBEDDER_SETTINGS
+from fsdpconv.model.assets.sentence_transformer import SETTINGS as ENCODER_SETTINGS
 from fsdpconv.model.assets.sentence_transformer import own_code, sentence_transformer_files
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.folders import CONFIG, Folder, home_of
@@ -21,7 +21,7 @@ _NAMING_CODE = {name for name in (CONFIG, tokenizer.SETTINGS, *processor.SETTING
 
 def is_asset(name: str) -> bool:
     """Whether a loader opens a file of this name, and applies it to the weights beside it."""
-    is_setting = name in (CONFIG, MODULES, *processor.SETTINGS) or EMBEDDER_SETTINGS.fullmatch(name) is not None
+    is_setting = name in (CONFIG, MODULES, *processor.SETTINGS) or ENCODER_SETTINGS.fullmatch(name) is not None
     return is_setting or tokenizer.is_tokenizer_file(name)
 
 

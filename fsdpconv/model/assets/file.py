@@ -1,4 +1,4 @@
-"""One companion of the weights."""
+"""One file that goes beside the weights."""
 
 from typing import NamedTuple
 

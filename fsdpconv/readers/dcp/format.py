@@ -82,8 +82,8 @@ def _metadata_names(candidate: Candidate, files: DcpFiles) -> list[str]:
 
 def _sign_of_another_save(files: DcpFiles, metadata: list[str], table: Table) -> str | None:
     """Each file has right CRCs of its own, so those do not show it."""
-    if leftovers := [name for name in files.places if _is_metadata(name) and name not in metadata]:
-        return f"another save has left {some(sorted(leftovers, key=natural))} beside {metadata[0]}"
+    if stale := [name for name in files.places if _is_metadata(name) and name not in metadata]:
+        return f"another save has left {some(sorted(stale, key=natural))} beside {metadata[0]}"
     if table.overgrown:
         return f"{some(table.overgrown)} {'is' if len(table.overgrown) == 1 else 'are'} longer than .metadata says"
     # A save writes its metadata last.

@@ -19,7 +19,7 @@ from fsdpconv.readers.pickles.format import PICKLES
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors import views
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
-from fsdpconv.tensors.stored import storage_key
+from fsdpconv.tensors.stored import Stored, storage_key
 from fsdpconv.text import rank_list
 
 _UNIVERSAL_FOLDER = "zero"
@@ -154,7 +154,10 @@ def _frozen(model: StateFile, folder: TagFolder) -> Tensors:
     for place in folder.require(folder.models, world, "model"):
         file = model if place is model.place else StateFile(place)
         for name, record in file.fields["frozen_param_fragments"].items():
-            fragments[name].append(file.tensor(record, name))
+            fragment = file.tensor(record, name)
+            if isinstance(fragment, Stored) and isinstance(first := next(iter(fragments[name]), None), Stored):
+                fragment.share_with(first)
+            fragments[name].append(fragment)
     return {name: partitions.joined(name, naturals(shape), fragments[name]) for name, shape in shapes.items()}
 
 

@@ -172,4 +172,8 @@ def _cut_each_rank(shapes: dict[str, Shape], partitions: Sequence[Partition], gr
 
 
 def joined(name: str, shape: Shape, shares: Sequence[LazyTensor]) -> LazyTensor:
+    """A frozen parameter, from each rank's fragment of it."""
+    first = shares[0]
+    if first.numel and all((each.dtype, each.shape) == (first.dtype, (first.numel,)) for each in shares):
+        return views.Slice(Shares(shares, 0, first.numel), 0, shape)
     return views.Slice(concatenate(name, list(enumerate(shares))), 0, shape)

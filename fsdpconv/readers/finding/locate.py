@@ -34,26 +34,26 @@ def locate(
     *,
     is_step: bool = False,
 ) -> Candidate:
-    """The one checkpoint in `sources`. `key` may ask for an optimizer. An earlier result in `output` is no rival."""
+    """The one checkpoint in `sources`. `key` may ask for an optimizer. An earlier result in `output` does not count."""
     found = search(sources)
     if output is not None:
         found = _without_earlier_result(found, output)
-    rivals = _optimizers_asked_for(found, key) or _likely_weights(found)
-    if len(rivals) > 1:
-        rivals = _without_copies(_as_ranks_of_one_job(_pointed_at(rivals, notes)), notes)
+    choices = _optimizers_asked_for(found, key) or _likely_weights(found)
+    if len(choices) > 1:
+        choices = _without_copies(_as_ranks_of_one_job(_pointed_at(choices, notes)), notes)
     # With --step, SRC is the run's folder, and so cannot name one of a step's models.
-    if is_step and sorted(rival.subpath[:1] for rival in rivals) == [("actor",), ("critic",)]:
+    if is_step and sorted(choice.subpath[:1] for choice in choices) == [("actor",), ("critic",)]:
         notes.tell("Took the step's actor. For its critic, pass that folder as SRC.")
-        rivals = [rival for rival in rivals if rival.subpath[0] == "actor"]
-    if len(rivals) > 1:
-        places = sorted((str(candidate.place) for candidate in rivals), key=natural)
+        choices = [choice for choice in choices if choice.subpath[0] == "actor"]
+    if len(choices) > 1:
+        places = sorted((str(candidate.place) for candidate in choices), key=natural)
         listing = "".join(f"\n  {place}" for place in places)
         are_steps = (
-            len({step_number(name) for rival in rivals for name in (*rival.subpath, rival.pattern)} - {None}) > 1
+            len({step_number(name) for choice in choices for name in (*choice.subpath, choice.pattern)} - {None}) > 1
         )
         option = ", or choose with --step latest, --step N or --step all" if are_steps else ""
-        raise AmbiguousError(f"Found {len(rivals)} checkpoints. Pass the one that you want as SRC{option}:{listing}")
-    return rivals[0]
+        raise AmbiguousError(f"Found {len(choices)} checkpoints. Pass the one that you want as SRC{option}:{listing}")
+    return choices[0]
 
 
 def _without_earlier_result(found: list[Candidate], output: Place) -> list[Candidate]:
@@ -72,13 +72,13 @@ def _optimizers_asked_for(found: list[Candidate], key: str | None) -> list[Candi
 
 
 def _likely_weights(found: list[Candidate]) -> list[Candidate]:
-    rivals = [candidate for candidate in found if not is_named_as_state(candidate)] or found
+    choices = [candidate for candidate in found if not is_named_as_state(candidate)] or found
     # A trainer's sharded folder lies one level below the files that it writes besides.
-    homes = {r.subpath[:-1] if r.whole_folder else r.subpath for r in rivals if not is_named_as_by_product(r)}
-    rivals = [rival for rival in rivals if not (is_named_as_by_product(rival) and rival.subpath in homes)]
-    if len(rivals) == 1 or sum(candidate.sharded for candidate in rivals) > _MOST_OPENED:
-        return rivals
-    return [candidate for candidate in rivals if _holds_weights(candidate)] or rivals[:1]
+    homes = {r.subpath[:-1] if r.whole_folder else r.subpath for r in choices if not is_named_as_by_product(r)}
+    choices = [choice for choice in choices if not (is_named_as_by_product(choice) and choice.subpath in homes)]
+    if len(choices) == 1 or sum(candidate.sharded for candidate in choices) > _MOST_OPENED:
+        return choices
+    return [candidate for candidate in choices if _holds_weights(candidate)] or choices[:1]
 
 
 def _holds_weights(candidate: Candidate) -> bool:
@@ -102,45 +102,49 @@ def _is_another_programs(candidate: Candidate) -> bool:
     return not (format.recognises(first) or may_be_damaged)
 
 
-def _pointed_at(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
+def _pointed_at(choices: list[Candidate], notes: Notes) -> list[Candidate]:
     """Of sibling folders, the one that a file such as DeepSpeed's `latest` names."""
-    for rival in rivals:
-        parent = rival.folders[0].parent
-        siblings = [each for each in rivals if each.format is rival.format and each.subpath[:-1] == rival.subpath[:-1]]
-        pointer = next((parent / name for name in rival.format.pointers if (parent / name).is_file()), None)
+    for choice in choices:
+        parent = choice.folders[0].parent
+        siblings = [
+            each for each in choices if each.format is choice.format and each.subpath[:-1] == choice.subpath[:-1]
+        ]
+        pointer = next((parent / name for name in choice.format.pointers if (parent / name).is_file()), None)
         if (
             pointer
             and len(siblings) > 1
-            and rival.subpath[-1:] == (pointer.open().read(0, 256).decode("latin1").strip(),)
+            and choice.subpath[-1:] == (pointer.open().read(0, 256).decode("latin1").strip(),)
         ):
-            notes.tell(f"Took {rival}, which {pointer} names.")
-            return [each for each in rivals if each is rival or each not in siblings]
-    return rivals
+            notes.tell(f"Took {choice}, which {pointer} names.")
+            return [each for each in choices if each is choice or each not in siblings]
+    return choices
 
 
-def _as_ranks_of_one_job(rivals: list[Candidate]) -> list[Candidate]:
+def _as_ranks_of_one_job(choices: list[Candidate]) -> list[Candidate]:
     """checkpoint_0.pt and checkpoint_1.pt are named as steps are, but may say inside that they are two ranks."""
-    kinds = {(rival.format, rival.subpath, re.sub("[0-9]+", "*", rival.pattern), len(rival.files)) for rival in rivals}
-    if len(kinds) > 1 or rivals[0].whole_folder or len(rivals[0].files) > 1:
-        return rivals
-    joined = replace(rivals[0], files=[rival.files[0] for rival in rivals], sharded=True)
+    kinds = {
+        (choice.format, choice.subpath, re.sub("[0-9]+", "*", choice.pattern), len(choice.files)) for choice in choices
+    }
+    if len(kinds) > 1 or choices[0].whole_folder or len(choices[0].files) > 1:
+        return choices
+    joined = replace(choices[0], files=[choice.files[0] for choice in choices], sharded=True)
     with suppress(Error):
-        if (rivals[0].read().ranks or 1) >= len(rivals) and joined.read().format.endswith("-ranks"):
+        if (choices[0].read().ranks or 1) >= len(choices) and joined.read().format.endswith("-ranks"):
             return [joined]
-    return rivals
+    return choices
 
 
-def _without_copies(rivals: list[Candidate], notes: Notes) -> list[Candidate]:
+def _without_copies(choices: list[Candidate], notes: Notes) -> list[Candidate]:
     """Of one step's copies, keep the sharded one; of consolidated ones, the one that transformers would load."""
-    preferred = [candidate for candidate in rivals if candidate.sharded]
+    preferred = [candidate for candidate in choices if candidate.sharded]
     if not preferred:
-        preferred = [rival for rival in rivals if rival.format.is_output and is_named_as_consolidated(rival)]
+        preferred = [choice for choice in choices if choice.format.is_output and is_named_as_consolidated(choice)]
     if len(preferred) != 1:
-        return rivals
+        return choices
     best = preferred[0]
-    others = [candidate for candidate in rivals if candidate is not best]
+    others = [candidate for candidate in choices if candidate is not best]
     if not others or not all(_is_copy_of(best, other) for other in others):
-        return rivals
+        return choices
     kind = "sharded checkpoint" if best.sharded else "safetensors weights"
     notes.tell(f"Took the {kind} in {best}, and not the copy in {some(other.place for other in others)}.")
     return [best]

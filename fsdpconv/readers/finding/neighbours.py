@@ -51,15 +51,17 @@ def _size(candidate: Candidate) -> int:
     return sum(file.open().size for file in candidate.files)
 
 
-def has_fewer_ranks(own: Candidate, twin: Candidate) -> bool:
+def has_fewer_ranks(own: Candidate, counterpart: Candidate) -> bool:
     """Fewer files alone show nothing, since a job can be restarted on fewer ranks. It then saves as much as before."""
-    if len(own.files) >= len(twin.files) or own.format.name in _SELF_DESCRIBING:
+    if len(own.files) >= len(counterpart.files) or own.format.name in _SELF_DESCRIBING:
         return False
     try:
-        now, before = own.read(), twin.read()
+        now, before = own.read(), counterpart.read()
     except Error:
         return False
     if now.shapes_inferred or now.format.endswith("-ranks"):
         return sum(t.numel for t in now.tensors.values()) < sum(t.numel for t in before.tensors.values())
     # Each file holds whole tensors, or an equal slice of flat ones.
-    return len(now.tensors) < len(before.tensors) or _size(own) < _size(twin) * (1 - 0.5 / len(twin.files))
+    return len(now.tensors) < len(before.tensors) or _size(own) < _size(counterpart) * (
+        1 - 0.5 / len(counterpart.files)
+    )

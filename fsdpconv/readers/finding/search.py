@@ -17,7 +17,7 @@ from fsdpconv.text import natural
 
 _DEEPEST = 5
 # A sentence-transformers model's later modules, which are read along with its transformer, and its exported copies.
-_PART_OF_EMBEDDER = re.compile(r"[1-9][0-9]*_[A-Z]\w*|onnx|openvino")
+_MODULE_FOLDER = re.compile(r"[1-9][0-9]*_[A-Z]\w*|onnx|openvino")
 _SKIPPED_FOLDERS = ("__MACOSX", "__pycache__", "wandb", "lost+found", "node_modules", "site-packages")
 
 
@@ -87,7 +87,7 @@ def _walk(folder: Place, subpath: tuple[str, ...], seen: set[str]) -> Iterator[C
     if len(subpath) == _DEEPEST:
         return
     if "modules.json" in names:
-        subfolders = [name for name in subfolders if not _PART_OF_EMBEDDER.fullmatch(name)]
+        subfolders = [name for name in subfolders if not _MODULE_FOLDER.fullmatch(name)]
     children = [folder / name for name in sorted(subfolders, key=natural) if is_searched(name)]
     # Real folders before links, so that `latest` is not counted as a second checkpoint.
     for child in sorted(children, key=lambda child: not child.identity().endswith(child.name)):

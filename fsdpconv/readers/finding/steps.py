@@ -178,7 +178,7 @@ class Run:
                 chosen.insert(0, step)
             else:
                 say = notes.tell if state is State.UNFINISHED else partial(notes.report, Code.SKIPPED_STEP)
-                say(f"Passed over {step.name}, which is {state.value}. {reason}")
+                say(f"Skipped {step.name}, which is {state.value}. {reason}")
             if len(chosen) == count:
                 return chosen
         if chosen:

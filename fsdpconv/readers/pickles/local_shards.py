@@ -78,7 +78,7 @@ class ShardReader:
             tensor, box = self._local(shard.fields["tensor"], name), shard.fields["metadata"].fields
             sizes = naturals(box["shard_sizes"])
             if tensor.shape != sizes and (tensor.numel or math.prod(sizes)):
-                raise self._misfit(name, tensor.shape, sizes)
+                raise self._shape_error(name, tensor.shape, sizes)
             local.boxes.append((naturals(box["shard_offsets"]), tensor))
         return local
 
@@ -139,9 +139,9 @@ class ShardReader:
                 return [(corner, tensor.narrow(at, sizes)) for corner, at, sizes in placements.boxes(dims)]
             if not tensor.numel and not math.prod(expected):
                 return []
-        raise self._misfit(name, tensor.shape, expected)
+        raise self._shape_error(name, tensor.shape, expected)
 
-    def _misfit(self, name: str, found: Shape, expected: Shape) -> DamagedError:
+    def _shape_error(self, name: str, found: Shape, expected: Shape) -> DamagedError:
         return DamagedError(
             f"{name} in {self._source.file} has a local shard of shape {list(found)}, where its placement calls for "
             f"{list(expected)}. Its position cannot be told. Save with torch.distributed.checkpoint instead."

@@ -27,7 +27,7 @@ def _claim(folder: Place, names: list[str]) -> list[Candidate]:
     # The writer may leave an index for the files that consolidation would make, and has not.
     is_consolidated = any(name.endswith(".safetensors") and not _NAME.fullmatch(name) for name in names)
     indexes = () if is_consolidated else tuple(name for name in names if name.endswith(".safetensors.index.json"))
-    return [Candidate(RANK_SAFETENSORS, "shard-*.safetensors", [folder], files, sharded=True, companions=indexes)]
+    return [Candidate(RANK_SAFETENSORS, "shard-*.safetensors", [folder], files, sharded=True, other_files=indexes)]
 
 
 def _read(candidate: Candidate, notes: Notes) -> Checkpoint:

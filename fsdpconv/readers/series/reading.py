@@ -52,8 +52,8 @@ def _has_other_values(sibling: Place, file: RankFile, load: Callable[[Place], Ra
         other = load(sibling).tensors
         if shared := [path for path in own if path in other]:
             path = max(shared, key=lambda path: own[path].numel)
-            twin = other[path]
-            return not isinstance(twin, LazyTensor) or not same_bytes(own[path], twin)
+            counterpart = other[path]
+            return not isinstance(counterpart, LazyTensor) or not same_bytes(own[path], counterpart)
     return False
 
 

@@ -66,10 +66,10 @@ def _weights(folder: Place, names: list[str]) -> list[str]:
     for candidate in candidates:
         if problems := candidate.read().problems:
             raise problems[0]
-    rivals = [candidate for candidate in candidates if not is_named_as_by_product(candidate)]
-    if len(rivals) > 1:
+    choices = [candidate for candidate in candidates if not is_named_as_by_product(candidate)]
+    if len(choices) > 1:
         raise DamagedError(
-            f"{folder} holds several sets of weights ({some(c.place.name for c in rivals)}), and loaders differ "
+            f"{folder} holds several sets of weights ({some(c.place.name for c in choices)}), and loaders differ "
             "in which they take. Remove the stale one.",
             Code.SEVERAL_MODELS,
         )

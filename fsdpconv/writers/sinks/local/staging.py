@@ -114,7 +114,7 @@ class Staging:
             self._create()
         state = _read_state(self.work)
         is_own = state.get("release") == VERSION and not state.get("inherited")
-        # Workers run on other machines, so only a flush can vouch for their shards.
+        # Workers run on other machines, so their shards are trusted only if they were flushed.
         is_flushed = self._parts > 1 and bool(state.get("flushed"))
         is_intact = is_flushed or (state.get("boot") is not None and state["boot"] == disk.boot_id())
         self.trusted = is_own and is_intact

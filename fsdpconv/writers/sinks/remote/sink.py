@@ -136,7 +136,7 @@ class RemoteSink:
         if part.of > 1 and not self._is_for_one:
             self._folder.put(f"{self._work}/done-{part.number}", b"")
             self._marks = self._folder.names_in(self._work)
-            if not self._awaited():  # The last answers for the shares that nobody has vouched for.
+            if not self._awaited():  # The last answers for the shares whose values nobody has checked.
                 others = [file for file in self._plan.streamed if file not in self._in_hand]
                 if doubted := [file for file in others if self._is_marked(file) and not self._is_trusted(file)]:
                     yield doubted

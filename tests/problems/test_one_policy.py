@@ -1,4 +1,4 @@
-"""Every command gives a checkpoint the same verdict, and each refusal has a way past it."""
+"""Every command gives a checkpoint the same codes, and each refusal has a way past it."""
 
 import json
 import re
@@ -14,10 +14,10 @@ from tests.problems.cases import BROKEN, encoder, publish, tokenizer, without
 from tests.support.common import ROOT, edit_json, language_model, read_folder, save_dcp, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-_OF_SIDE_FILES = ("vocabulary", "side-file", "missing-code", "link")
+_OF_ASSETS = ("vocabulary", "side-file", "missing-code", "link")
 
 
-def verdicts(**options):
+def outcomes(**options):
     """The codes that each command refuses with."""
     calls = {
         "inspect": lambda: fsdpconv.inspect("ckpt", **options).codes,
@@ -45,10 +45,10 @@ def case(request):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_every_command_gives_the_same_code(case, strict):
-    found = verdicts(**case.options, strict=strict)
-    # These read no weights, and those write no side files.
+    found = outcomes(**case.options, strict=strict)
+    # These read no weights, and those write no tokenizer.
     blind = ("inspect", "dry run", "push") if case.takes_values else ()
-    blind += ("to_torch", "load_state_dict") if case.code in _OF_SIDE_FILES else ()
+    blind += ("to_torch", "load_state_dict") if case.code in _OF_ASSETS else ()
     assert {command for command in found if found[command] != [case.code]} <= set(blind), found
     assert all(codes in ([], [case.code]) for codes in found.values()), found
     assert not Path("out").exists()
@@ -82,8 +82,8 @@ def test_allow_excuses_only_its_own_problem(cli):
 def test_strict_refuses_a_warning_in_every_command_unless_it_is_allowed():
     state = publish(language_model()).state_dict()
     save_dcp(state | {"v_head.weight": torch.ones(1, 16)})
-    assert set(map(tuple, verdicts(model="base", strict=True).values())) == {("outside-model",)}
-    assert not any(verdicts(model="base", strict=True, allow=["outside-model"]).values())
+    assert set(map(tuple, outcomes(model="base", strict=True).values())) == {("outside-model",)}
+    assert not any(outcomes(model="base", strict=True, allow=["outside-model"]).values())
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_loads_is_the_same_in_every_result(options, loads):
 @pytest.mark.parametrize("selection", [{"include": "model.layers.0.*"}, {"exclude": "model.layers.1.*"}])
 def test_what_a_selection_leaves_out_need_not_be_there(selection):
     save_dcp(without(publish(language_model()), ".layers.1."))
-    assert not any(verdicts(model="base", **selection).values())
+    assert not any(outcomes(model="base", **selection).values())
     assert "model.layers.0.mlp.up_proj.weight" in read_folder("out")
 
 
@@ -155,7 +155,7 @@ def with_a_weight_of_zeros(model):
 def test_a_sound_model_gets_no_warning(train):
     model = publish(language_model(), tokens=32)
     save_dcp(train(model))
-    assert not any(verdicts(model="base", strict=True).values())
+    assert not any(outcomes(model="base", strict=True).values())
     opened = type(model).from_pretrained("out")
     assert all(torch.equal(tensor, opened.state_dict()[name]) for name, tensor in model.state_dict().items())
 
@@ -172,7 +172,7 @@ def test_a_pooler_may_be_left_over_or_absent():
 def test_nan_outside_the_model_or_without_a_config_is_only_warned_of():
     model = publish(language_model())
     save_dcp(model.state_dict() | {"v_head.summary.weight": torch.full((1, 16), torch.nan)})
-    assert not any(verdicts(model="base").values())
+    assert not any(outcomes(model="base").values())
     assert "NaN" in fsdpconv.convert("ckpt", "unchecked").warnings[-1]
 
 

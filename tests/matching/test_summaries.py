@@ -38,7 +38,7 @@ def prefixed(prefix, state):
     return {prefix + name: tensor for name, tensor in state.items()}
 
 
-def test_the_summary_ends_with_the_verdict_that_inspect_and_check_give(model, cli):
+def test_a_conversion_ends_with_the_summary_that_inspect_and_check_give(model, cli):
     save_dcp(model.state_dict())
     verdict = "LlamaForCausalLM opens this, with every name and shape checked by the built-in table."
     assert " ".join(cli("to-safetensors", "ckpt", "out", "--model", "base").out.split()).endswith(verdict)
@@ -143,7 +143,7 @@ def test_the_base_models_weights_decide_whether_experts_are_fused():
     assert_same(read_folder("out"), read_folder("base"))
 
 
-def test_an_unknown_model_is_held_against_its_base_or_said_to_be_unchecked(model):
+def test_an_unknown_model_is_compared_with_its_base_or_said_to_be_unchecked(model):
     model.save_pretrained("base")
     edit_json("base/config.json", model_type="homemade", architectures=["Homemade"])
     save_dcp(prefixed("net.", model.state_dict()))
