@@ -57,7 +57,7 @@ def _option(group: str, metavar: str | None, help: str, parse: Callable[[Any], o
 
 @dataclass(frozen=True)
 class Options:
-    """A new field goes at the end, and `fingerprint` says why."""
+    """Checked, and with their defaults. The order of the fields is part of `fingerprint`."""
 
     model: str | None = _option(USUAL, "DIR|HUB_ID", "The base model, for its config and tokenizer.", Location)
     layout: str | None = _option(_MODEL, "X", "For flat parameters: model.py:build, a state dict, or JSON.", Location)
