@@ -8,8 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fsdpconv.errors import parsing
 from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
+from fsdpconv.readers.checkpoint import Checkpoint, nested
 from fsdpconv.readers.finding.step_names import parse_step
 from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
@@ -125,3 +127,24 @@ def fp32_by_trainer(folders: list[Folder]) -> set[str]:
             if any(dtype in ("BF16", "F16") for dtype in dtypes.values()):
                 return {name for name, dtype in dtypes.items() if dtype == "F32"}
     return set()
+
+
+_COMPOSER = ("state", "integrations", "huggingface", "model", "config", "content")
+
+
+def embedded_config(checkpoint: Checkpoint, where: str) -> Config | None:
+    """DCP stores each field as an item of its own, and torch.save the whole of `integrations` as one."""
+    paths = [path for path in checkpoint.values if len(path) > 1 and path[: len(_COMPOSER)] == _COMPOSER[: len(path)]]
+    node: Any = nested({path: checkpoint.values[path].load() for path in paths})
+    for step in _COMPOSER:
+        node = node.get(step) if isinstance(node, dict) else None
+    if not isinstance(node, dict):
+        return None
+    with parsing(f"The config in {where}"):
+        fields = json.loads(json.dumps(node, default=_as_text))
+    return Config(fields, fields, where, beside_checkpoint=True, is_embedded=True)
+
+
+def _as_text(value: object) -> str:
+    """A dtype is the one object that a config holds."""
+    return str(getattr(value, "kind", value))

@@ -9,8 +9,7 @@ from fsdpconv.flat import cutting, order
 from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.job import Job
 from fsdpconv.model.config import Config, Library
-from fsdpconv.model.embedded import embedded_config
-from fsdpconv.model.folders import configs_in
+from fsdpconv.model.folders import configs_in, embedded_config
 from fsdpconv.model.meta import build_model, quietly
 from fsdpconv.pipeline.damage import zeros
 from fsdpconv.readers.checkpoint import dotted

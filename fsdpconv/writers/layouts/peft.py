@@ -8,7 +8,7 @@ from fsdpconv.weights import Kind
 from fsdpconv.writers.layouts.diffusers import DIFFUSERS, lora_file, lora_prefix
 from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, Layout
 from fsdpconv.writers.layouts.safetensors_files import one_file
-from fsdpconv.writers.layouts.sentence_transformers import split_modules
+from fsdpconv.writers.layouts.transformers import split_modules
 from fsdpconv.writers.plan import PlannedFile
 
 
