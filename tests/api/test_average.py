@@ -134,3 +134,13 @@ def test_a_flipped_bit_in_any_of_them_is_refused():
 )
 def test_wrong_usage(words, cli):
     assert cli("average", *words.split(), status=2).err.startswith("error:")
+
+
+@pytest.mark.parametrize("order", [["ckpt", "published"], ["published", "ckpt"]])
+def test_a_tied_head_may_be_stored_in_one_checkpoint_and_not_in_another(order):
+    first, second = (language_model(seed=seed, tie_word_embeddings=True) for seed in (1, 2))
+    save_dcp({name: tensor.clone() for name, tensor in first.state_dict().items()})
+    second.save_pretrained("published")
+    fsdpconv.average(order, "out")
+    mean = {name: (first.state_dict()[name].double() + each) / 2 for name, each in read_folder("published").items()}
+    assert_same(read_folder("out"), {name: tensor.float() for name, tensor in mean.items()})

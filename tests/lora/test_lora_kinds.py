@@ -332,3 +332,37 @@ def test_the_tasks_class_is_kept_where_peft_saved_too_little():
     train(zoo.small_model("DebertaV2ForMaskedLM"), with_head, target_modules=["query_proj"], task_type="SEQ_CLS")
     result = fsdpconv.convert("alone", "out", model="base", lora="merge", lora_config=SETTINGS, allow="missing")
     assert "pooler.dense" in result.warnings[0] and result.verdict.startswith("DebertaV2ForSequenceClassification")
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_task_chooses_among_classes_with_the_same_tensors(source):
+    def with_head(_):
+        return transformers.ModernBertForTokenClassification.from_pretrained("base", num_labels=3)
+
+    settings = {"target_modules": ["Wqkv"], "modules_to_save": ["head"], "task_type": "TOKEN_CLS"}
+    assert_both_routes(source, train(zoo.small_model("ModernBertForMaskedLM"), with_head, **settings), with_head)
+
+
+def test_a_merge_with_transformers_4s_names_brings_a_whole_module_to_its_place():
+    """transformers 4 had `language_model.lm_head`, where 5 has `lm_head`."""
+    trained = train(FAMILIES["llava"](), target_modules=r".*language_model.*q_proj", modules_to_save=["lm_head"])
+    old = {
+        "model.model.language_model.": "model.language_model.model.",
+        "model.lm_head": "model.language_model.lm_head",
+    }
+    pattern = re.compile("|".join(old))
+    save_dcp({pattern.sub(lambda m: old[m[0]], name): tensor for name, tensor in read_folder("saved").items()})
+    fsdpconv.convert("ckpt", "out", model="base", lora="merge", lora_alpha=7)
+    assert_close(load_strictly("out", type(trained.get_base_model())), trained)
+
+
+def test_an_adapter_with_transformers_4s_names_is_compared_with_those_of_its_whole_base():
+    trained = train(FAMILIES["llava"](), target_modules=r".*language_model.*q_proj")
+    state = {f"base_model.model.{name}": tensor for name, tensor in read_folder("base").items()}
+    for name, tensor in read_folder("saved").items():
+        state[name.replace("model.model.language_model.", "model.language_model.model.")] = tensor
+    save_dcp(state)
+    result = fsdpconv.convert("ckpt", "out", model="base", lora="adapter", lora_alpha=7)
+    assert "of transformers 4" in result.verdict and len(read_folder("out")) == len(read_folder("saved"))
+    fsdpconv.convert("ckpt", "merged", model="base", lora_alpha=7)
+    assert_close(load_strictly("merged", type(trained.get_base_model())), trained)

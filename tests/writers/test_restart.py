@@ -11,6 +11,7 @@ import torch
 
 import fsdpconv
 from tests.support.common import fork, language_model, read_json, snapshot
+from tests.support.peft_runs import QV, train
 
 OPTIONS = {"model": "model", "max_shard_size": "2kb"}
 WORDS = ["to-safetensors", "ckpt", "out", "--model", "model", "--max-shard-size", "2kb"]
@@ -188,3 +189,11 @@ def test_outs_whose_long_names_differ_only_at_the_end_are_independent(stem, whol
 def test_a_worker_that_is_not_the_last_says_which_parts_are_awaited(whole, cli):
     assert "awaits parts 0, 2-3," in cli(*WORDS, "--part", "1/4").out
     assert json.loads(cli(*WORDS, "--part", "3/4", "--json").out)["awaited_parts"] == [0, 2]
+
+
+def test_resume_starts_again_if_the_base_of_a_merge_changed():
+    train(language_model(), target_modules=QV)
+    options = {"model": "base", "lora": "merge", "max_shard_size": "4kb"}
+    interrupted("saved", **options)
+    language_model(seed=1).save_pretrained("base")
+    assert_resumes_as_a_fresh_run("saved", **options)
