@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
@@ -57,7 +57,7 @@ def _option(group: str, metavar: str | None, help: str, parse: Callable[[Any], o
 
 @dataclass(frozen=True)
 class Options:
-    """Checked, and with their defaults. The order of the fields is part of `fingerprint`."""
+    """Checked, and with their defaults. A new field goes at the end, for the sake of `fingerprint`."""
 
     model: str | None = _option(USUAL, "DIR|HUB_ID", "The base model, for its config and tokenizer.", Location)
     layout: str | None = _option(_MODEL, "X", "For flat parameters: model.py:build, a state dict, or JSON.", Location)
@@ -128,10 +128,16 @@ class Options:
     def fingerprint(self) -> tuple[object, ...]:
         """What the options add to a result's fingerprint. Paths may be spelled differently on each machine.
 
-        Behind a URL it names the folder of unfinished work, so it must stay as 0.2.0 made it for the same options.
+        Behind a URL it names the folder of unfinished work, so it must stay as 0.2.0 made it for the same options. The
+        fields from `allow` on are newer, and count only where they are given.
         """
-        without_paths = replace(self, model=None, layout=None, lora_config=None, tokenizer=None)
-        return astuple(replace(without_paths, dtype=None, strict=False, step=None))[:-1]
+        plain = replace(self, model=None, layout=None, lora_config=None, tokenizer=None)
+        values = vars(replace(plain, dtype=None, strict=False, step=None, allow=()))
+        released = list(values).index("allow")
+        newer = [
+            (each.name, values[each.name]) for each in fields(self)[released:] if values[each.name] != each.default
+        ]
+        return (*list(values.values())[:released], *newer)
 
     def as_words(self) -> list[str]:
         """The command-line options that give these."""
@@ -177,7 +183,7 @@ def parse_options(given: ReadOptions) -> Options:
     parsers = {option.name: option.metadata["parse"] for option in fields(Options)}
     if unknown := given.keys() - parsers.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    options = Options(**{name: parsers[name](value) for name, value in given.items() if value is not None})
+    options = Options(**{name: parsers[name](value) for name, value in given.items() if value not in (None, "")})
     parse_allowed(options.allow)
     for setting in options.set_config:
         parse_setting(setting)

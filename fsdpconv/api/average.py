@@ -10,7 +10,7 @@ from fsdpconv.api.conversion import Conversion
 from fsdpconv.api.launchers import own_part
 from fsdpconv.api.writing import WriteOptions, refuse_training_state, write
 from fsdpconv.codes import Code
-from fsdpconv.errors import OutputError, UsageError
+from fsdpconv.errors import OutputError, UnsupportedError, UsageError
 from fsdpconv.job import Job, open_job, open_step
 from fsdpconv.locations import Location, PathLike
 from fsdpconv.lora.methods import has_adapters
@@ -22,7 +22,7 @@ from fsdpconv.pipeline.finish import finish
 from fsdpconv.pipeline.read import read
 from fsdpconv.pipeline.resolve import resolve
 from fsdpconv.pipeline.results import Result
-from fsdpconv.pipeline.ties import tied_groups, with_tied_names
+from fsdpconv.pipeline.ties import scales_before_head, tied_groups, with_tied_names
 from fsdpconv.pipeline.validate import validate
 from fsdpconv.readers.finding.step_names import step_number
 from fsdpconv.readers.finding.steps import Run
@@ -111,6 +111,12 @@ def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, R
         summaries.append(validate(weights, resolved, job))
         models.append((weights, resolved))
 
+    if len({scales_before_head(weights.config) for weights, _ in models}) > 1:
+        raise UnsupportedError(
+            "Only some of these T5 checkpoints have a tied head, whose input T5 scales. So their heads are on "
+            "different "
+            "scales, and cannot be averaged."
+        )
     # One checkpoint may have stored a tied tensor under each of its names, and another under one.
     names = {name for weights, _ in models for name in weights.tensors}
     sets = [with_tied_names(weights, tied_groups(weights, resolved), names).tensors for weights, resolved in models]

@@ -140,7 +140,9 @@ class _Examination:
             summary = validate(weights, resolved, job)
             result = finish(weights, resolved, summary, job)
         except _REFUSALS as error:
-            self._read_as_stored(Patterns(job.options).selected(stored.tensors), error)
+            if not (selected := Patterns(job.options).selected(stored.tensors)):
+                raise
+            self._read_as_stored(selected, error)
             return
         self.summary = summary
         if summary.loads is None and summary.detail:

@@ -9,6 +9,7 @@ from fsdpconv.errors import UsageError
 from fsdpconv.job import Job, open_job
 from fsdpconv.locations import PathLike
 from fsdpconv.lora.methods import has_adapters
+from fsdpconv.lora.validate import report_scale
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, parse_options, source_list
@@ -95,6 +96,8 @@ def _side(weights: Weights, job: Job, other: Weights) -> Result:
         job = replace(job, options=job.options.without_lora())
     # A converted folder has the config that its source lacked, and both sides must get the same names.
     weights, resolved = resolve(replace(weights, config=weights.config or other.config), job)
+    if resolved.lora:
+        report_scale(resolved.lora, weights.kind, job.notes)
     return finish(weights, resolved, Summary(), job, as_state_dict=True)
 
 

@@ -18,6 +18,8 @@ from fsdpconv.names.rules import Table, Translation
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import MetaTensor, Shape, Tensors
 
+_BARE = "FEATURE_EXTRACTION"
+
 
 def find_adapted_model(
     peft: PeftTensors, settings: Settings, matcher: Matcher, *, is_class_chosen: bool
@@ -33,6 +35,8 @@ def find_adapted_model(
         shape = (*target.up.shape[:1], *target.down.shape[-1:])
         tensors.setdefault(f"{target.name}.{leaves[0] if leaves else usual}", MetaTensor(F32, shape))
     task = str(settings.fields.get("task_type"))
+    if task == _BARE and not any(peft.wrappers):
+        task = ""  # People give it to any class. It only tells whether a `model.` before PEFT's names is a wrapper's.
     match = matcher.match(tensors, Hints(is_adapter=True, task=task, is_class_chosen=is_class_chosen))
     if match is None:
         return None
@@ -62,7 +66,9 @@ class AdaptedModel:
 
     @property
     def task(self) -> str | None:
-        return task_of(self.architecture.name)
+        """PEFT needs none for a bare model."""
+        task = task_of(self.architecture.name)
+        return None if task == _BARE else task
 
     @cached_property
     def _to_adapter(self) -> Table:

@@ -189,7 +189,7 @@ class _Search:
         # It takes evidence to give up the config's own class, or the base's if a run's config names none.
         meant = own or (base_config.class_name if base_config else "")
         own_match = min((each for each in matches if each.architecture.name == meant), key=rank, default=None)
-        if own_match:
+        if own_match and not rank(own_match).is_for_another_task:
             matches = [each for each in matches if not _only_strips_base_prefix(each, own_match)]
         if own_match and own:
             matches = [each for each in matches if self._may_replace(each, own_match)]

@@ -65,8 +65,8 @@ class Patterns:
 
     def selected(self, tensors: Tensors) -> Tensors:
         """By the stored names alone, for a job that cannot get as far as the published ones."""
-        included, unused = match_all(self.include, tensors)
-        wanted = (included if self.include and not unused else tensors.keys()) - match_all(self.exclude, tensors)[0]
+        included = match_all(self.include, tensors)[0] if self.include else tensors.keys()
+        wanted = included - match_all(self.exclude, tensors)[0]
         return {name: tensor for name, tensor in tensors.items() if name in wanted}
 
     def _leave_out(self, weights: Weights, names: set[str]) -> Weights:

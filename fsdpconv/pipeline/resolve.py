@@ -1,6 +1,6 @@
 """Stage 2: the tensors that the user asked for, under the names that they will be written with.
 
-Nothing is refused here for not matching its model. That is for `validate`, which `diff` leaves out.
+It raises only where it cannot make those tensors. Whether they match their model is for `validate` to say.
 """
 
 import math

@@ -8,6 +8,7 @@ from fsdpconv.codes import Code
 from fsdpconv.job import Job
 from fsdpconv.matching.architecture import Architecture
 from fsdpconv.model import roles
+from fsdpconv.model.config import Config
 from fsdpconv.pipeline.results import Resolved
 from fsdpconv.tensors.computed import Cast, Scaled
 from fsdpconv.tensors.lazy import same_bytes
@@ -80,6 +81,14 @@ def drop_tied_copies(weights: Weights, resolved: Resolved, job: Job) -> Weights:
     return weights.without(set(dropped))
 
 
+def scales_before_head(config: Config | None) -> bool:
+    """Whether it is a T5 that multiplies its last hidden state by d_model ** -0.5."""
+    if config is None or config.model_type not in _T5_FAMILY:
+        return False
+    # transformers 5 records the scaling apart from the tie. It never scales mT5, and 4 does not once it is untied.
+    return bool(config.fields.get(_T5_SCALING, config.model_type != "mt5" and not config.states_untied))
+
+
 def _untied(
     weights: Weights, resolved: Resolved, groups: Groups, different: dict[str, str], job: Job
 ) -> tuple[Weights, Groups]:
@@ -92,10 +101,9 @@ def _untied(
     is_t5_head = given is not None and given.model_type in _T5_FAMILY and list(different) == ["lm_head.weight"]
     if given and untied.config and is_t5_head:
         # In T5, untying also switches off a scaling before the head, so the head takes that factor over.
-        # transformers 5 records the scaling apart from the tie. It never scales mT5, and 4 does not once it is untied.
         if _T5_SCALING in given.fields:
             untied = replace(untied, config=untied.config.with_field((_T5_SCALING,), False))
-        if given.fields.get(_T5_SCALING, given.model_type != "mt5" and not given.states_untied):
+        if scales_before_head(given):
             head = untied.tensors[name]
             scaled = Cast(Scaled(head, head.shape[-1] ** -0.5), head.dtype)
             untied = replace(untied, tensors=untied.tensors | {name: scaled})

@@ -19,6 +19,7 @@ from tests.support.common import (
     save_dcp,
     snapshot,
 )
+from tests.support.zoo import small_model
 
 
 def state(seed, dtype):
@@ -144,3 +145,12 @@ def test_a_tied_head_may_be_stored_in_one_checkpoint_and_not_in_another(order):
     fsdpconv.average(order, "out")
     mean = {name: (first.state_dict()[name].double() + each) / 2 for name, each in read_folder("published").items()}
     assert_same(read_folder("out"), {name: tensor.float() for name, tensor in mean.items()})
+
+
+def test_a_t5_with_a_tied_head_and_one_without_are_refused():
+    (model := small_model("T5ForConditionalGeneration")).save_pretrained("tied")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
+    save_dcp(model.state_dict())
+    fsdpconv.convert("ckpt", "untied", model="tied")
+    with pytest.raises(fsdpconv.UnsupportedError, match="different scales"):
+        fsdpconv.average(["tied", "untied"], "out")

@@ -19,6 +19,7 @@ def test_diff_merges_the_side_that_holds_lora():
     trained = train(language_model(), target_modules=QV)
     trained.merge_and_unload().save_pretrained("merged")
     result = fsdpconv.diff("whole", "merged", lora_config=SETTINGS, atol=1e-5, strict=True)
+    assert any(note.startswith("LoRA scale") for note in result.notes)
     assert result.equal and not fsdpconv.diff("whole", "base", lora_config=SETTINGS, atol=1e-5).equal
 
 
@@ -67,3 +68,15 @@ def test_a_folder_whose_head_differs_under_a_tied_config_is_not_pushed_as_it_is(
     with pytest.raises(fsdpconv.Error) as refusal:
         fsdpconv.push("base", "me/model", dry_run=True)
     assert refusal.value.code == "unconverted"
+
+
+def test_check_raises_where_the_patterns_leave_nothing_to_read():
+    save_dcp(publish(language_model()).state_dict())
+    with pytest.raises(fsdpconv.AmbiguousError, match="leave no tensor"):
+        fsdpconv.check("ckpt", include="typo")
+
+
+def test_an_empty_value_is_no_value():
+    """As a job script gives it for a variable that is not set."""
+    save_dcp(publish(language_model()).state_dict())
+    assert fsdpconv.inspect("ckpt", model="", lora="", names="").command.endswith("OUT --model BASE_MODEL")

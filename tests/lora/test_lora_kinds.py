@@ -366,3 +366,15 @@ def test_an_adapter_with_transformers_4s_names_is_compared_with_those_of_its_who
     assert "of transformers 4" in result.verdict and len(read_folder("out")) == len(read_folder("saved"))
     fsdpconv.convert("ckpt", "merged", model="base", lora_alpha=7)
     assert_close(load_strictly("merged", type(trained.get_base_model())), trained)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_bare_model_that_a_wrapper_holds_as_its_model(source):
+    def bare(_):
+        return transformers.AutoModel.from_pretrained("base")
+
+    trained = train(language_model(), bare, target_modules=QV, task_type="FEATURE_EXTRACTION")
+    state = trained.state_dict() if source == "whole" else read_folder("saved")
+    save_dcp({"state_dict": {f"model.{name}": tensor for name, tensor in state.items()}})
+    fsdpconv.convert("ckpt", "out", model="base", lora="adapter", lora_config=SETTINGS)
+    assert_close(peft.PeftModel.from_pretrained(bare(None), "out"), trained)
