@@ -197,3 +197,18 @@ def test_strict_refuses_a_warning_and_leaves_the_old_result(model, cli):
     save_dcp(model.state_dict() | {"v_head.weight": torch.ones(2)}, "extra")
     said = cli("to-safetensors", "extra", "out", "--model", "base", "--strict", "--overwrite", status=1).err
     assert "v_head.weight" in said and snapshot("out") == before
+
+
+def test_modules_that_hold_codes_under_names_of_their_own_are_not_missing(model):
+    """GPTQ stores `qweight` and `scales` in place of a layer's `weight`."""
+    state = model.state_dict()
+    for name in [name for name in state if name.endswith("_proj.weight")]:
+        rows, columns = state.pop(name).shape
+        state[name.replace("weight", "qweight")] = torch.ones(columns // 8, rows, dtype=torch.int32)
+        state[name.replace("weight", "scales")] = torch.ones(1, rows, dtype=torch.float16)
+    edit_json("base/config.json", quantization_config={"quant_method": "gptq", "bits": 4})
+    save_dcp(state)
+    fsdpconv.convert("ckpt", "out", model="base")
+    assert_same(read_folder("out"), state)
+    save_dcp({name: tensor for name, tensor in state.items() if ".1.mlp.up_proj" not in name}, "lacking")
+    assert fsdpconv.inspect("lacking", model="base").codes == ["missing"]
