@@ -172,3 +172,10 @@ def test_an_adapter_with_whole_modules_opens_in_peft_or_merges(pipeline):
     assert are_alike(image(adapted), image(pipeline))
     fsdpconv.convert("ckpt", "merged", lora="merge", **options)
     assert are_alike(image(opened(unet=diffusers.UNet2DConditionModel.from_pretrained("merged"))), image(pipeline))
+
+
+def test_a_changed_config_is_not_excused_by_the_bases_weights(pipeline):
+    save_dcp(pipeline.unet.state_dict())
+    with pytest.raises(fsdpconv.DamagedError) as refusal:
+        fsdpconv.convert("ckpt", "out", model="base/unet", set_config={"in_channels": 9})
+    assert refusal.value.code == "shape"
