@@ -51,13 +51,20 @@ def _is_want_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
+def _exit_on_signal(number: int, _: object) -> None:
+    # A closed terminal or a scheduler can send several, and a second one would cut the cleaning up short.
+    for other in ENDING_SIGNALS:
+        signal.signal(other, lambda *_: None)
+    sys.exit(_SIGNALLED + number)
+
+
 def main() -> None:
     # Our own threads fill the cores, and starting BLAS's pool is most of the time that numpy takes to import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for number in ENDING_SIGNALS:
         # So that it cleans up, as for Ctrl-C. A signal that nohup has us ignore stays ignored.
         if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(_SIGNALLED + number))
+            signal.signal(number, _exit_on_signal)
     gc.set_threshold(200_000, 50, 100)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

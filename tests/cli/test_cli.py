@@ -178,3 +178,23 @@ def test_other_names_are_not_called_damage(cli):
     save_dcp({name.replace("mlp", "ffn"): tensor for name, tensor in model.state_dict().items()})
     said = cli("check", "ckpt", "--model", "base", status=1).out
     assert "Does not match the model" in said and "amage" not in said
+
+
+def test_a_second_signal_does_not_cut_the_cleaning_up_short():
+    program = """
+import signal
+import fsdpconv.cli.main as cli
+
+def work(arguments):
+    try:
+        signal.raise_signal(signal.SIGHUP)
+    finally:
+        signal.raise_signal(signal.SIGTERM)
+        print("cleaned up")
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+cli.run_app = work
+cli.main()
+"""
+    done = subprocess.run([sys.executable, "-c", program, "inspect"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (129, "cleaned up\n", "")

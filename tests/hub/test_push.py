@@ -127,11 +127,12 @@ def test_a_card_that_the_hub_rejects_is_refused_before_anything_is_sent(hub):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("is_converted", [True, False])
 def test_a_signal_ends_a_push_while_a_shard_is_on_its_way(number, is_converted, hub):
-    has_ended, gave_up = threading.Event(), []
+    has_ended, gave_up, first = threading.Event(), [], threading.Lock()
 
     def stall(method, path):
         if method == "PUT":
-            os.kill(int(Path("pid").read_text()), number)
+            if first.acquire(blocking=False):  # Shards go up side by side.
+                os.kill(int(Path("pid").read_text()), number)
             gave_up.append(not has_ended.wait(60))
 
     hub.failure = stall

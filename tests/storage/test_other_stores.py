@@ -17,9 +17,10 @@ SMALL = {"max_shard_size": 4000}
 def store():
     save_dcp({f"{name}.weight": torch.rand(30, 30) for name in "abc"})
     fsdpconv.convert("ckpt", "local", **SMALL)
-    yield (files := fsspec.filesystem("memory"))
-    files.store.clear()
+    files = fsspec.filesystem("memory")
+    files.store.clear()  # There is one for the process, and other tests write to it too.
     files.pseudo_dirs[:] = [""]
+    return files
 
 
 def held(store):
