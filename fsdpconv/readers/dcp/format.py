@@ -55,7 +55,8 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     if sign := _sign_of_another_save(files, names, table):
         notes.report(
             Code.MIXED_SAVES,
-            f"In {candidate}, {sign}. A later save may have overwritten files and died, leaving a mix of two steps.",
+            f"In {candidate}, {sign}. A later save may have overwritten files and died, leaving a mix of two steps, "
+            "or another program may have damaged them.",
             "Use another checkpoint. A slow copy, or a complete save over an older one, can leave the same signs.",
         )
     if names == [_METADATA]:
