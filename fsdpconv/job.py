@@ -72,6 +72,11 @@ class Job:
         return self._unwrapped | {name: unit.flat for name, unit in self.flat_units.items()}
 
     @cached_property
+    def beside_units(self) -> Tensors:
+        """The stored tensors that are no flat parameters."""
+        return {name: tensor for name, tensor in self.stored_tensors.items() if name not in self.flat_units}
+
+    @cached_property
     def _unwrapped(self) -> Tensors:
         named = self.selection.named()
         return named if self.selection.is_training_state else unwrapped(named)

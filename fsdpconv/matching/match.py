@@ -45,6 +45,8 @@ class Hints:
     """The modules that hold codes and scales in place of a plain weight."""
     left_out: Tensors = field(default_factory=dict)
     """What the user's patterns have removed."""
+    excuse_unselected: Callable[[Match], Match] = lambda match: match
+    """Counts as left out, and not as missing, what those patterns would have removed had it been there."""
     renamed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The earlier names of the tensors that --rename may have changed."""
 
@@ -61,6 +63,8 @@ class Comparison:
     """Tensors inside the model that the class has no place for."""
     mismatched_keys: dict[str, Shape] = field(default_factory=dict)
     """With the shape that was found."""
+    short_stacks: dict[str, Shape] = field(default_factory=dict)
+    """Those of the missing keys that lack only their last experts, with the shape of what is there."""
     left_out: list[str] = field(default_factory=list)
     """Missing because the user left them out."""
     missing_pooler: list[str] = field(default_factory=list)
@@ -137,6 +141,12 @@ class Match:
     def published_names(self, names: Iterable[str]) -> list[str]:
         return [published for each in self.published(names).values() for published in each]
 
+    @property
+    def missing_names(self) -> list[str]:
+        """As published, and so without the experts that a short stack does have."""
+        there = self._from_memory.translate({n: self.keys.in_memory.tensors[n] for n in self.comparison.short_stacks})
+        return [name for name in self.published_names(self.comparison.missing_keys) if name not in there.tensors]
+
 
 def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable[[str], bool]) -> Comparison:
     """`is_usual` tells the extra tensors that such a model is published with."""
@@ -162,8 +172,7 @@ def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable
         elif parameter:
             # A stack that lacks its last experts counts as missing. Had the config too many, the router would show it.
             is_short = tensor.shape[1:] == parameter.shape[1:] and tensor.shape[:1] < parameter.shape[:1]
-            if not (len(sources) > 1 and is_short):
-                result.mismatched_keys[name] = tensor.shape
+            (result.short_stacks if len(sources) > 1 and is_short else result.mismatched_keys)[name] = tensor.shape
         elif first in unjoined or first in misshapen or is_quantized:
             continue  # The tensor that it is a piece of is reported as missing, if it is.
         elif (

@@ -90,13 +90,10 @@ class Matcher:
 
         match = search.by_transformers(compare_with) if earlier.source is _TABLE else compare_with(earlier.source)
         if match is None:
-            return earlier
-        return replace(
-            earlier,
-            source=match.source,
-            config=match.config,
-            keys=replace(match.keys, prefix=earlier.keys.prefix),
-            comparison=match.comparison,
+            return hints.excuse_unselected(earlier)
+        keys = replace(match.keys, prefix=earlier.keys.prefix)
+        return hints.excuse_unselected(
+            replace(earlier, source=match.source, config=match.config, keys=keys, comparison=match.comparison)
         )
 
     def describe(self, match: Match, config: Config) -> Architecture | None:
@@ -170,8 +167,10 @@ class _Search:
         return match if headers and match and (self.is_exact(match) or headers.is_of(self.matcher.config)) else None
 
     def is_exact(self, match: Match) -> bool:
-        """Whether the model has all of its tensors and no others, or will once the gaps are filled."""
-        is_sole = not (match.tied_candidates or (match.part_of and not is_encoder_alone(match)))
+        """Whether it has all the tensors that were asked for and no others, or will once the gaps are filled."""
+        match = self.hints.excuse_unselected(match)
+        is_tied = match.tied_candidates and not match.comparison.left_out  # A selection suits many classes.
+        is_sole = not (is_tied or (match.part_of and not is_encoder_alone(match)))
         return is_sole and self._faults(match) == len(match.comparison.outside) and not match.comparison.is_misnamed
 
     def best(self, source: ArchitectureSource) -> Match | None:
@@ -224,12 +223,12 @@ class _Search:
     def attempt(self, source: ArchitectureSource, architecture: Architecture, wrapper: str) -> Match:
         """Under the vocabulary size and the labels that make the shapes match, if there are such."""
         first = match = self._compare(source, self.matcher.config, architecture, wrapper)
-        for resize in resizings(first.config) if first.comparison.mismatched_keys else ():
+        for resize in resizings(first.config) if _wrong_sizes(first) else ():
             config = resize(match.config, match.architecture, match.comparison)
             resized = config and source.describe(architecture.name, config)
             if config and resized:
                 other = self._compare(source, config, resized, wrapper)
-                match = min(match, other, key=lambda each: len(each.comparison.mismatched_keys))
+                match = min(match, other, key=_wrong_sizes)
         return first if match.comparison.mismatched_keys else match
 
     def _compare(self, source: ArchitectureSource, config: Config, architecture: Architecture, wrapper: str) -> Match:
@@ -320,6 +319,10 @@ class _Search:
 
 def _usual_place(name: str) -> int:
     return next((place for place, ending in enumerate(_USUAL_ORDER) if name.endswith(ending)), len(_USUAL_ORDER))
+
+
+def _wrong_sizes(match: Match) -> int:
+    return len(match.comparison.mismatched_keys) + len(match.comparison.short_stacks)
 
 
 def _has_layers(names: Iterable[str]) -> bool:

@@ -69,7 +69,8 @@ def _with_field_grown(
 
 def _with_experts(field: str, config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
     """For a config that does not say how many there are, and so contradicts nothing."""
-    counts = {shape[0] for name, shape in comparison.mismatched_keys.items() if ".experts." in name and len(shape) == 3}
+    shapes = comparison.mismatched_keys | comparison.short_stacks
+    counts = {shape[0] for name, shape in shapes.items() if ".experts." in name and len(shape) == 3}
     is_plausible = len(counts) == 1 and max(counts) <= _MOST_EXPERTS
     return config.with_field((*config.text_path, field), max(counts)) if is_plausible else None
 

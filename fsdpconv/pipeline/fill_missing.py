@@ -29,11 +29,11 @@ def fill_missing(weights: Weights, resolved: Resolved, excluded: Sequence[str], 
     if match is None or match.base_keys is None:
         raise UnsupportedError(f"--fill-missing cannot tell which of the tensors of {base.name} this model lacks.")
     if match.comparison.is_misnamed:
-        missing = match.published_names(match.comparison.missing_keys)
         raise AmbiguousError(
-            f"The checkpoint lacks {some(missing, 2)}, but it also has {some(match.comparison.extra_keys, 2)}, for "
-            f"which {match.architecture.name} has no place. Those may be the trained ones, so --fill-missing takes "
-            "nothing. Match the names with --rename, or leave the extra tensors out with --exclude."
+            f"The checkpoint lacks {some(match.missing_names, 2)}, but it also has "
+            f"{some(match.comparison.extra_keys, 2)}, for which {match.architecture.name} has no place. Those may be "
+            "the trained ones, so --fill-missing takes nothing. Match the names with --rename, or leave the extra "
+            "tensors out with --exclude."
         )
     own, published = resolved.naming.to_published(weights.tensors).tensors, published_base(match, job)
     absent = _absent(published, own, match, job.base_config)

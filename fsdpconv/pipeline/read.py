@@ -13,7 +13,7 @@ from fsdpconv.model.folders import configs_in, embedded_config
 from fsdpconv.model.meta import build_model, quietly
 from fsdpconv.pipeline.damage import zeros
 from fsdpconv.readers.checkpoint import dotted
-from fsdpconv.tensors.lazy import Tensors, spot_check
+from fsdpconv.tensors.lazy import spot_check
 from fsdpconv.text import plural, some
 from fsdpconv.weights import Kind, Weights
 
@@ -33,7 +33,7 @@ def read(job: Job) -> Weights:
     if units := list(job.flat_units.values()):
         spot_check(unit.flat for unit in units)
         layout = in_flat_order(model_layout(config, job), config, job)
-        tensors = cutting.cut(units, layout.entries, _beside_units(job), layout.origin)
+        tensors = cutting.cut(units, layout.entries, job.beside_units, layout.origin)
         job.notes.tell(f"Cut {plural(len(units), 'flat parameter')} by the layout from {layout.origin}.")
         weights = weights.with_fingerprint([tuple(entry) for entry in layout.entries])
 
@@ -116,14 +116,9 @@ def model_layout(config: Config | None, job: Job) -> FlatLayout:
 
 
 def in_flat_order(layout: FlatLayout, config: Config | None, job: Job) -> FlatLayout:
-    beside = _beside_units(job)
-    evidence = order.gather_evidence(job.selection, layout.entries, beside, ordered=job.checkpoint.ordered)
+    evidence = order.gather_evidence(job.selection, layout.entries, job.beside_units, ordered=job.checkpoint.ordered)
     if job.options.layout or config is None:
         entries = order.order_given_layout(layout, evidence, job.notes)
     else:
         entries = order.order_built_layout(layout, evidence, config, list(job.stored_tensors), job.notes)
     return FlatLayout(entries, layout.origin)
-
-
-def _beside_units(job: Job) -> Tensors:
-    return {name: tensor for name, tensor in job.stored_tensors.items() if name not in job.flat_units}

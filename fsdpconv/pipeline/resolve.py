@@ -52,7 +52,7 @@ def resolve(weights: Weights, job: Job) -> tuple[Weights, Resolved]:
         # A merge has given the base model's tensors the adapter's names, whatever file that was in.
         is_published = job.checkpoint.published and not (lora and not lora.tensors.holds_base)
         tensors = naming.to_published(weights.tensors).tensors
-        hints = _hints(weights, tensors, naming.to_published(patterns.left_out).tensors, matcher.config, job)
+        hints = _hints(weights, tensors, naming.to_published(patterns.left_out).tensors, naming, matcher.config, job)
         try:
             match = matcher.match(tensors, replace(hints, saved_by_transformers=is_published or naming.foreign))
         except AmbiguousError as error:
@@ -84,8 +84,7 @@ def resolve(weights: Weights, job: Job) -> tuple[Weights, Resolved]:
         tensors, left_out = (
             resolved.naming.to_published(each).tensors for each in (weights.tensors, patterns.left_out)
         )
-        match = matcher.compare_again(tensors, _hints(weights, tensors, left_out, matcher.config, job), match)
-        match = excuse_unselected(match, naming, options)
+        match = matcher.compare_again(tensors, _hints(weights, tensors, left_out, naming, matcher.config, job), match)
     weights, modules = bring_modules_back(replace(weights, config=_config_for(weights, match, job)), modules)
     return weights, replace(resolved, match=match, left_out=patterns.left_out, modules=modules)
 
@@ -117,7 +116,7 @@ def _adjusted_for_trainer(weights: Weights, naming: Naming, left_out: Tensors, j
     return weights.without(set(dropped))
 
 
-def _hints(weights: Weights, tensors: Tensors, left_out: Tensors, config: Config, job: Job) -> Hints:
+def _hints(weights: Weights, tensors: Tensors, left_out: Tensors, naming: Naming, config: Config, job: Job) -> Hints:
     options = job.options
     # Rules make a tensor of each expert in a stack, which a few bytes of a file can claim millions of.
     experts = sum(math.prod(tensor.shape[:-2]) for name, tensor in tensors.items() if "experts" in name)
@@ -129,6 +128,7 @@ def _hints(weights: Weights, tensors: Tensors, left_out: Tensors, config: Config
         is_class_chosen=config.has_changed("architectures") or "architectures" in options.fields_set,
         quantized=modules_with_codes(tensors, is_stated=config.states_quantization),
         left_out=left_out,
+        excuse_unselected=lambda match: excuse_unselected(match, naming, options),
         renamed=weights.origins if options.rename else {},
     )
 

@@ -51,7 +51,7 @@ def validate_match(weights: Weights, resolved: Resolved, job: Job) -> Summary:
     checked = f"checked by {match.architecture.source}"
     if found.mismatched_keys or found.is_misnamed or found.unexpected_keys:
         summary = Summary(False, f"{name} does not open this with the trained weights ({checked}).")
-    elif absent := len(match.published_names(found.missing_keys + found.missing_pooler + found.left_out)):
+    elif absent := len(match.missing_names + match.published_names(found.missing_pooler + found.left_out)):
         summary = Summary(False, f"{name} opens this, but with {plural(absent, 'random tensor')} ({checked}).")
     elif quantized:
         summary = Summary(None, f"the weights are quantized, so only the names and the unpacked shapes were {checked}")
@@ -195,7 +195,7 @@ def _shapes(match: Match, shapes_inferred: bool) -> Problem:
 
 
 def _names(match: Match) -> Problem:
-    missing, extra = match.published_names(match.comparison.missing_keys), match.comparison.extra_keys
+    missing, extra = match.missing_names, match.comparison.extra_keys
     is_old = _transformers_version().startswith("4.")
     return Problem(
         Code.NAMES,
@@ -210,7 +210,7 @@ def _names(match: Match) -> Problem:
 
 def _missing(match: Match) -> Problem:
     absent, architecture = match.comparison.missing_keys, match.architecture
-    missing = match.published_names(absent)
+    missing = match.missing_names
     if match.base_keys:  # Those that can be filled in come first.
         fillable = set(match.published_names([name for name in absent if name in match.base_keys.in_memory.tensors]))
         missing.sort(key=lambda name: name not in fillable)

@@ -1,5 +1,9 @@
 """Checkpoints that hold a part of a model, or more than one."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -13,12 +17,13 @@ from tests.support.common import (
     load_strictly,
     logits,
     randomize,
+    read_folder,
     read_json,
     real_warnings,
     save_config,
     save_dcp,
 )
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, publish
 
 
 def prefixed(prefix, state):
@@ -115,3 +120,40 @@ def test_settings_that_transformers_would_stumble_over():
         fsdpconv.convert("ckpt", "out", model="base", set_config="pad_token_id=60")
     with pytest.raises(fsdpconv.UsageError, match="gives text"):
         fsdpconv.convert("ckpt", "second", model="base", set_config='num_hidden_layers="2"')
+
+
+@pytest.mark.parametrize("options", [{"include": "*"}, {"rename": "nothing=else"}, {"fill_missing": True}])
+def test_a_number_of_experts_that_the_config_leaves_out_is_kept_through_other_options(options):
+    model = FAMILIES["qwen3_moe"]()
+    published = publish(model)
+    fields = read_json("published/config.json")
+    with open("published/config.json", "w") as file:
+        json.dump(
+            {name: value for name, value in fields.items() if name not in ("num_experts", "num_local_experts")}, file
+        )
+    save_dcp(model.state_dict())
+    assert fsdpconv.convert("ckpt", "out", model="published", **options).loads
+    assert_same(read_folder("out"), published)
+    torch.testing.assert_close(logits(load_strictly("out")), logits(model))
+
+
+def test_only_the_experts_that_are_lost_are_counted_as_missing():
+    published = publish(FAMILIES["qwen3_moe"]())
+    save_dcp({name: tensor for name, tensor in published.items() if "layers.1.mlp.experts.10." not in name})
+    with pytest.raises(fsdpconv.DamagedError, match=r"lacks 3 tensors .*experts\.10\."):
+        fsdpconv.convert("ckpt", "out", model="published")
+
+
+def test_a_checkpoint_that_holds_just_what_is_selected_needs_no_transformers():
+    model = FAMILIES["qwen3_moe"]()
+    published = publish(model)
+    save_dcp({name: tensor for name, tensor in model.state_dict().items() if "layers.0.mlp.experts." in name})
+    code = (
+        "import sys, fsdpconv; "
+        "assert fsdpconv.convert('ckpt', 'out', model='published', include='*.0.mlp.experts.*').loads is False; "
+        "assert 'transformers' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert_same(read_folder("out"), {name: t for name, t in published.items() if "layers.0.mlp.experts." in name})
+    with pytest.raises(fsdpconv.DamagedError, match="lacks"):
+        fsdpconv.convert("ckpt", "wider", model="published", include="model.*")
