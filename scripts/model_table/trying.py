@@ -15,7 +15,7 @@ from fsdpconv.matching.tried import ABSENT, exactly, kind_of, was_tried
 from fsdpconv.model.config import Config
 from fsdpconv.model.meta import build_model
 from scripts.model_table import samples
-from scripts.model_table.values import UNSET, candidates
+from scripts.model_table.values import DEPTH, UNSET, candidates
 
 _CLEAN_COMBINATIONS = 200
 _ALONE = 5
@@ -31,7 +31,21 @@ def tried_values(entry, usual):
     clean = 0
     while clean < _CLEAN_COMBINATIONS:
         clean = clean + 1 if trial.try_a_combination() else 0
-    return trial.tried()
+    return with_default_depths(entry | {"tried": trial.tried()}, usual)
+
+
+def with_default_depths(entry, usual):
+    """The entry's `tried`, which also admits a config that leaves its number of layers to the default.
+
+    So deep a model is slow to build, so this is tried once, and in no combination.
+    """
+    tried, trial = entry["tried"], _Trial(dict(entry), samples.with_few_layers(usual, 2))
+    for dotted, fields in tried.items():
+        for name, kinds in fields.items():
+            is_untried = DEPTH.fullmatch(name) and "count" in kinds and ABSENT not in kinds
+            if is_untried and trial.is_right_without((tuple(filter(None, dotted.split("."))), name)):
+                kinds.insert(0, ABSENT)
+    return tried
 
 
 class _Trial:
@@ -99,6 +113,12 @@ class _Trial:
         state = observation.state_of(model)
         built = observation.parameters_of(model, state), observation.ties_of(model, state)
         return built == (described.parameters, described.ties)
+
+    def is_right_without(self, field):
+        self._kinds[field][ABSENT] = [UNSET]
+        self._entry["tried"] = self.tried()
+        changes = {field: (ABSENT, UNSET)}
+        return self.is_admitted(changes) and self.agrees(changes, self._classes[0])
 
     def try_each_alone(self):
         for field, kinds in self._kinds.items():

@@ -8,7 +8,7 @@ from fsdpconv.matching.tried import ABSENT, ANYTHING, TEXT, exactly, kind_of
 UNSET = object()
 """Stands for a field that config.json lacks."""
 
-_DEPTH = re.compile(r"(num|n)_(\w+_)?layers?|depth|(encoder|decoder)_layers")
+DEPTH = re.compile(r"(num|n)_(\w+_)?layers?|depth|(encoder|decoder)_layers")
 _COUNTS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 48, 64, 100, 128, 1000, 4096)
 _FLAGS = (True, False)
 _ACTIVATIONS = ("silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "quick_gelu")
@@ -92,8 +92,8 @@ def candidates(section, aliases):
         usual = section.get(aliases.get(name, name), UNSET)
         if isinstance(usual, dict) and "model_type" in usual:  # A section of its own.
             continue
-        # The default number of layers would make the builds slow, and published configs all state theirs.
-        is_depth = _DEPTH.fullmatch(aliases.get(name, name)) and type(usual) is int
+        # The default number of layers would make the builds slow, so it is tried apart.
+        is_depth = DEPTH.fullmatch(aliases.get(name, name)) and type(usual) is int
         kinds = defaultdict(list, {} if is_depth and name in section and "decoder" not in name else {ABSENT: [UNSET]})
         if name in ("_name_or_path", "transformers_version"):
             kinds[TEXT] = ["", "4.43.0.dev0", "owner/name"]
