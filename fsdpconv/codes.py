@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from enum import Enum, StrEnum, auto
+from enum import Enum, StrEnum
 
 
 class Level(Enum):
-    WARNING = auto()
+    WARNING = 1
     """The result is right, or is what the user chose, but is worth a look."""
-    WRONG = auto()
+    WRONG = 2
     """The result could be written, but would not run as it was trained."""
-    FATAL = auto()
+    FATAL = 3
     """There is no result to be had."""
 
 
-_WARNING, _WRONG, _FATAL = Level
-_DOES_NOT_LOAD = False
+_WARNING, _WRONG, _FATAL = Level.WARNING, Level.WRONG, Level.FATAL
+_DOES_NOT_LOAD = False  # As a code's `loads`.
 
 
 class Code(StrEnum):

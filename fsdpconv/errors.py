@@ -41,7 +41,7 @@ class DamagedError(Error):
 
 
 class AmbiguousError(Error):
-    """The files leave a question open. The message names the option that does."""
+    """The files leave a question open. The message names the option that settles it."""
 
     code = Code.AMBIGUOUS
 

@@ -1,4 +1,4 @@
-"""The one place that reads and writes JSON."""
+"""JSON files as users save them, and as transformers writes them."""
 
 import json
 from typing import Any

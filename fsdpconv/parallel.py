@@ -71,6 +71,13 @@ def in_background(work: Callable[[], _Result]) -> Future[_Result]:
     return future
 
 
+def result_of(future: Future[_Result]) -> _Result:
+    """It wakes now and then: a signal that the system has handed to another thread does not end a plain wait."""
+    while not wait([future], timeout=0.2).done:
+        pass
+    return future.result()
+
+
 def open_each(work: Callable[[_Task], _Result], tasks: Iterable[_Task], *, remote: bool) -> list[_Result]:
     """For parsing many files: threads help with waiting for a server, and only hinder otherwise."""
     return ThreadPool(None, remote=True).map(work, tasks) if remote else list(map(work, tasks))

@@ -32,7 +32,7 @@ def convert_all_steps(sources: list[str], out: Location, options: Options, writi
     run.require_steps()
     run.tell_of_others(notes := Notes(options.policy))
     notes.enforce()
-    batch = _Batch(run, out, options, replace(writing, run=run.identity()))
+    batch = _Batch(run, out, options, replace(writing, run_id=run.identity()))
     done = [step for step in run.steps if batch.is_done(step)]
     conditions: dict[Entry, Condition] = {}
     is_newest = True
@@ -80,9 +80,9 @@ class _Batch:
 
     def tidy(self, wanted: list[str], notes: Notes) -> None:
         """A step that a killed job had begun may have been removed by the trainer since, and so never be finished."""
-        assert self._writing.run is not None
+        assert self._writing.run_id is not None
         if not is_remote(self._out):
-            staging.discard_abandoned(local_output(self._out), self._writing.run, wanted)
+            staging.discard_abandoned(local_output(self._out), self._writing.run_id, wanted)
             return
         from fsdpconv.writers.sinks.remote.folder import RemoteFolder
         from fsdpconv.writers.sinks.remote.sink import discard_abandoned
@@ -90,7 +90,7 @@ class _Batch:
         with OpenFiles() as files:
             for name in set(files.place(self._out).listing()[0]) - {step.name for step in self._run.steps}:
                 folder = RemoteFolder(self._out.joined(name), files, overwrite=False, is_file=False)
-                discard_abandoned(folder, self._writing.run, notes)
+                discard_abandoned(folder, self._writing.run_id, notes)
 
     def is_done(self, step: Entry) -> bool:
         """A result appears whole or not at all."""

@@ -55,7 +55,15 @@ def average(
     """Write the mean of whole checkpoints, oldest first, or of a run's `last` steps, as `fsdpconv average` does."""
     options, own, paths = parse_options(reading), own_part(part, distributed), source_list(src)
     writing = WriteOptions(
-        shard_size(max_shard_size), dry_run, overwrite, fsync, progress, verify, threads, resume, own
+        shard_size=shard_size(max_shard_size),
+        dry_run=dry_run,
+        overwrite=overwrite,
+        fsync=fsync,
+        progress=progress,
+        verify=verify,
+        threads=threads,
+        resume=resume,
+        part=own,
     )
     writing.require_consistent(options)
     if options.lora in ("adapter", "keep"):

@@ -43,7 +43,7 @@ class CheckReport:
     source: str
     format: str
     ok: bool
-    """Whether a conversion would accept it: no finding is damage."""
+    """Whether no finding is damage or a refusal. A conversion then accepts it."""
     tensors: int
     bytes: int
     findings: list[Finding]
@@ -69,9 +69,10 @@ def check(
     progress: Progress | None = None,
     **reading: Unpack[ReadOptions],
 ) -> CheckReport:
-    """Read every stored value and report damage, as `fsdpconv check` does. Raises if nothing can be read at all.
+    """Read every stored value and report damage, as `fsdpconv check` does.
 
-    With `run`, the file `text` or a `prompt`, the model is also run.
+    With `run`, the file `text` or a `prompt`, the model is also run. Raises if nothing can be read at all, or if
+    `strict` refuses a warning.
     """
     options = parse_options(reading)
     notes = Notes(options.policy, unspoken=(Code.NO_CONFIG, Code.NO_TOKENIZER))

@@ -41,7 +41,15 @@ def convert(
     """
     options, own = parse_options(reading), own_part(part, distributed)
     writing = WriteOptions(
-        shard_size(max_shard_size), dry_run, overwrite, fsync, progress, verify, threads, resume, own
+        shard_size=shard_size(max_shard_size),
+        dry_run=dry_run,
+        overwrite=overwrite,
+        fsync=fsync,
+        progress=progress,
+        verify=verify,
+        threads=threads,
+        resume=resume,
+        part=own,
     )
     writing.require_consistent(options)
     if options.step == "all":

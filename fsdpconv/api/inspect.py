@@ -61,7 +61,7 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
     run.require_steps()
     rows: list[StepInfo] = []
     codes: list[str] = []
-    latest = None
+    latest, refused = None, set()
     run.tell_of_others(notes := Notes(options.policy))
     for step, (state, reason) in run.newest_first():
         report = None
@@ -78,12 +78,18 @@ def _inspect_run(sources: list[str], options: Options) -> Inspection:
             row = replace(
                 row, format=report.format, ranks=report.ranks, parameters=report.parameters, bytes=report.bytes
             )
-            row = row if report.ok else replace(row, state=State.DAMAGED.value, problem=report.problems[0])
-            codes += [] if report.ok else report.codes
+            if not report.ok:
+                row = replace(
+                    row, state=State.DAMAGED.value if report.damaged else row.state, problem=report.problems[0]
+                )
+                codes += report.codes
+                refused.add(row.step)
             latest = latest or (report if report.ok else None)
         rows.insert(0, row)
-    problems = [f"{row.source}: {row.problem}" for row in rows if row.state == State.DAMAGED.value]
-    is_damaged = bool(problems)
+    problems = [
+        f"{row.source}: {row.problem}" for row in rows if row.step in refused or row.state == State.DAMAGED.value
+    ]
+    is_damaged = any(row.state == State.DAMAGED.value for row in rows)
     problems += [str(problem.refusal) for problem in notes.decision.refused]
     summary = latest or Inspection(str(sources[0]), "", 0, None, [])
     summary.notes, summary.warnings = notes.decisions + summary.notes, notes.warnings + summary.warnings

@@ -14,7 +14,7 @@ from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.pipeline.results import Result
 from fsdpconv.pipeline.stages import prepare, verify_source
-from fsdpconv.pipeline.validate import compare_replicas
+from fsdpconv.pipeline.validate import compare_replicas, probe_selection
 from fsdpconv.pipeline.values import report_values
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.fetching import map_fetching, whole
@@ -103,13 +103,14 @@ class OpenCheckpoint(Mapping[str, TensorHandle]):
 
 
 def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpoint:
-    """Open a checkpoint of any format as a lazy mapping. Only metadata is read; a tied head is kept."""
+    """Open a checkpoint of any format as a lazy mapping. It reads metadata and a few samples; a tied head is kept."""
     options, open_files = parse_options(reading), OpenFiles()
     try:
         job = replace(open_job(src, options, open_files, Notes(options.policy)), reads_weights=False)
         result = prepare(job, as_state_dict=True)
         if result.resolved.lora:
             scales(result.resolved.lora, result.kind)  # An unknown alpha is refused now, and not at the first read.
+        probe_selection(result, result.resolved, job)
         job.notes.enforce()
         job.begin_checking()
     except BaseException:

@@ -15,7 +15,7 @@ from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline.stages import prepare, verify_source
 from fsdpconv.pipeline.values import read_through, report_values
 from fsdpconv.storage.open_files import OpenFiles
-from fsdpconv.weights import Summary
+from fsdpconv.weights import Kind, Summary
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.sinks.hub.contents import CARD, is_converted, model_files
 from fsdpconv.writers.sinks.hub.sink import HubSink
@@ -105,7 +105,9 @@ def _validate_as_it_is(
     notes.add(each for each in job.notes.problems if each.code not in (Code.NO_CONFIG, Code.NO_TOKENIZER))
     changes = [each for each in (result.config.changes if result.config else ()) if "dtype" not in each.path[-1]]
     match = result.resolved.match
-    if result.resolved.stored_naming.foreign or (match and match.keys.prefix.removed) or changes:
+    has_wrappers = job.stored_tensors.keys() != job.selection.named().keys() or (match and match.keys.prefix.removed)
+    holds_lora = result.kind is Kind.MODEL and result.resolved.lora is not None
+    if result.resolved.stored_naming.is_a_trainers or has_wrappers or holds_lora or changes:
         reason = f"config.json needs {changes[0]}" if changes else "it has other names"
         notes.report(
             Code.UNCONVERTED,

@@ -31,4 +31,5 @@ def to_torch(
         job = open_job(src, options, open_files, notes)
         return job, prepare(job, as_state_dict=True)
 
-    return write(source, out, WriteOptions(None, dry_run, overwrite, fsync, progress), options.policy)
+    writing = WriteOptions(shard_size=None, dry_run=dry_run, overwrite=overwrite, fsync=fsync, progress=progress)
+    return write(source, out, writing, options.policy)

@@ -34,7 +34,7 @@ Source = Callable[[OpenFiles, Notes], tuple[Job, Result]]
 """Opens what is to be written, and takes it through the steps."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WriteOptions:
     """The options, checked."""
 
@@ -48,8 +48,8 @@ class WriteOptions:
     threads: int | None = None
     resume: bool = False
     part: Part = Part()  # noqa: RUF009 - a tuple
-    run: str | None = None
-    """For --step all: a word that stands for the run."""
+    run_id: str | None = None
+    """For --step all: a hash of the run's path, by which a restart knows what a killed job has left."""
 
     def require_consistent(self, options: Options) -> None:
         check_threads(self.threads)
@@ -74,7 +74,9 @@ def write(source: Source, out: PathLike, writing: WriteOptions, policy: Policy) 
             )
         fingerprint = plan.fingerprint((job.options.fingerprint(), result.fingerprint))
         is_damaged = partial(has_seen_damage, result, job)
-        options = SinkOptions(fingerprint, part, writing.resume, writing.fsync, writing.verify, is_damaged, writing.run)
+        options = SinkOptions(
+            fingerprint, part, writing.resume, writing.fsync, writing.verify, is_damaged, writing.run_id
+        )
         pool = ThreadPool(writing.threads, writing.progress, remote=open_files.has_remote)
         sink = make_sink(plan, options, pool, notes)
         notes.enforce()

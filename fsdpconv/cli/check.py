@@ -17,6 +17,8 @@ _DAMAGE = {
     "crc",
     "non-finite",
     "replicas",
+    "mixed-saves",
+    "master-weights",
     "zero-shard",
     "summon-full-params",
     "loss",

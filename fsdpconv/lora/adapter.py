@@ -34,7 +34,6 @@ _REPEATABLE_INITS = ("pissa", "olora", "loftq")
 
 def extract_adapter(weights: Weights, lora: Lora, job: Job) -> Weights:
     peft, settings, model, _ = lora
-    start = f"{settings.wrapper}." if settings.wrapper else ""
     is_one_model = model is not None and model.modules.issuperset(peft.adapted_modules)
     if len(peft.wrappers) > 1 and not is_one_model:
         first = min(peft.wrappers)
@@ -49,8 +48,8 @@ def extract_adapter(weights: Weights, lora: Lora, job: Job) -> Weights:
         weights = weights.with_fingerprint(job.base.identity())
     tensors = _adapter_tensors(peft, settings, model, [*whole, *changed])
     stored_names = {tensor: name for name, tensor in weights.tensors.items()}
-    adapter = {PREFIX + name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
-    if outside := [name for name in (*peft.base, *tensors) if not name.startswith(start)]:
+    adapter = {PREFIX + settings.own(name): tensor for name, tensor in tensors.items() if settings.is_inside(name)}
+    if outside := [name for name in (*peft.base, *tensors) if not settings.is_inside(name)]:
         job.notes.report(
             Code.OUTSIDE_MODEL,
             f"Left out {some(dict.fromkeys(outside))}, outside the adapted model '{settings.wrapper}'.",
@@ -97,7 +96,8 @@ def _changed_in_training(lora: Lora, saved_anyway: set[str], job: Job) -> list[s
     base = job.base_tensors()
     if not (base and model and job.reads_weights):
         if not settings.is_complete and any(name.endswith(".bias") for name in peft.base):
-            job.notes.tell("Biases were taken for frozen. With --model or --lora-config, trained ones would be kept.")
+            remedy = "With --model or --lora-config, trained ones would be kept."
+            job.notes.report(Code.UNCHECKED, "Biases were taken for frozen.", remedy)
         return []
     spared = saved_anyway | peft.saved.keys() | packed_tensors(peft)
     # PEFT merges into nn.MultiheadAttention for each step and takes that out again, which leaves rounding errors.
@@ -155,7 +155,7 @@ def _declared_base_weights(
     """The base weights that PEFT itself would save with the adapter."""
     if not peft.holds_base:
         return list(peft.base)
-    bias, vocabulary = settings.fields.get("bias"), _vocabulary_tensors(peft, model)
+    vocabulary = _vocabulary_tensors(peft, model)
     embedding = model.embedding if model else roles.main_embedding(peft.base)
     stated = config and config.number("vocab_size")
     is_resized = embedding in peft.base and stated not in (None, peft.base[str(embedding)].shape[0])
@@ -163,7 +163,7 @@ def _declared_base_weights(
     for name in peft.base:
         module, _, leaf = name.rpartition(".")
         is_targeted = module in peft.adapted_modules
-        is_trained_bias = leaf == "bias" and (bias == "all" or (bias == "lora_only" and is_targeted))
+        is_trained_bias = leaf == "bias" and settings.trains_bias(is_adapted=is_targeted)
         if is_trained_bias or (f"{module}.weight" in vocabulary and (is_targeted or is_resized)):
             names.append(name)
     return [name for name in names if name not in peft.saved]

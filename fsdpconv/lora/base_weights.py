@@ -21,7 +21,8 @@ def unquantized(peft: PeftTensors, base: Tensors) -> Tensors:
     """The checkpoint's base weights, with each quantized one replaced by the base model's."""
     packed = packed_tensors(peft)
     for name, tensor in peft.base.items():  # FSDP may have saved no scales, and then only the shape shows it.
-        if name in base and (tensor.shape[1:] == (1,) != base[name].shape[1:] or not tensor.dtype.castable):
+        is_one_column = name in base and tensor.shape[1:] == (1,) and base[name].shape[1:] != (1,)
+        if is_one_column or (name in base and not tensor.dtype.castable):
             packed.add(name)
     modules = {_module_of(name) for name in packed}
     replacements = {

@@ -28,9 +28,7 @@ def missing_tensors(peft: PeftTensors, settings: Settings, model: AdaptedModel) 
     whole = [*(fields.get("modules_to_save") or ()), *HEADS.get(str(fields.get("task_type")), ())]
     for name in model.parameters:
         module, _, leaf = name.rpartition(".")
-        is_trained_bias = fields.get("bias") == "all" or (
-            fields.get("bias") == "lora_only" and module in peft.adapted_modules
-        )
+        is_trained_bias = settings.trains_bias(is_adapted=module in peft.adapted_modules)
         is_saved = any(f".{entry}." in f".{settings.own(name)}" for entry in whole)
         if name not in held and (is_saved or (leaf == "bias" and is_trained_bias)):
             missing.append(name)

@@ -48,7 +48,7 @@ class Lora(NamedTuple):
     model: AdaptedModel | None
     """None if it is not known."""
     placements: Sequence[Placement] = ()
-    """Of a merge."""
+    """Which weight each adapter was added to. Empty unless it was merged."""
 
 
 def _cannot(reason: str) -> UnsupportedError:

@@ -31,6 +31,11 @@ def _floats(tensor: LazyTensor, start: int = 0, count: int | None = None) -> Arr
     return numeric.values(tensor, start, count).astype("<f4", copy=False)
 
 
+def forget_factors() -> None:
+    """Those that this thread has read. They are then read again, and their CRCs checked, when a weight is written."""
+    vars(_threads).clear()
+
+
 @dataclass
 class _Factors:
     """The update of expert e is scale * left[e] @ right[e]. A plain layer is one expert."""

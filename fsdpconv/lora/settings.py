@@ -53,6 +53,10 @@ class Settings:
         """Whether it is of the model that PEFT saw, and not of something beside that."""
         return not self.wrapper or name.startswith(f"{self.wrapper}.")
 
+    def trains_bias(self, *, is_adapted: bool) -> bool:
+        """Whether a module's bias was trained."""
+        return self.fields.get("bias") == "all" or (self.fields.get("bias") == "lora_only" and is_adapted)
+
     def lists(self, field: str, name: str) -> bool:
         """PEFT matches the end of a name."""
         return any(f".{name}".endswith(f".{entry}") for entry in self.fields.get(field) or ())

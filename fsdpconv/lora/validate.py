@@ -34,7 +34,8 @@ def validate_adapter(weights: Weights, lora: Lora, left_out: Tensors, job: Job) 
         name = f"a module that holds {name} as '{inner}'"
     if model.has_old_names:
         name += " of transformers 4"
-        job.notes.tell("The adapter has transformers 4's names, which PEFT may not match with 5's. A merge suits both.")
+        message = "The adapter has transformers 4's names, which PEFT may not match with 5's."
+        job.notes.report(Code.FEW_LOADERS, message, "--lora merge suits both.")
 
     if problem := _mismatch(weights, lora, model) or other_base(weights.config, lora, model, left_out, job):
         is_meant = job.options.names == "stored" and problem.code is Code.NAMES
@@ -85,8 +86,8 @@ def validate_declared(lora: Lora, kind: Kind, left_out: Tensors, job: Job) -> No
         return
     missing = declared.missing_tensors(peft, settings, model)
     if job.options.selects:  # What the user has left out is no loss.
-        names = {name.replace(".base_layer", "") for name in left_out}
-        missing = [name for name in missing if not any(name.rpartition(".")[0] in each for each in names)]
+        names = {f".{name.replace('.base_layer', '')}." for name in left_out}
+        missing = [name for name in missing if not any(f".{name.rpartition('.')[0] or name}." in n for n in names)]
     if missing:
         job.notes.report(
             Code.MISSING,

@@ -26,7 +26,7 @@ _LEGACY_ENDINGS = {
 }
 
 Choice = Mapping[int, Form]
-"""A form for some of a vocabulary's tensors, by their numbers."""
+"""The form that some of a class's tensors have, by their places in `KnownKeys.forms`."""
 
 
 class KnownKeys:
@@ -60,7 +60,7 @@ class KeyMapping:
     known_keys: KnownKeys
     prefix: Prefix
     order: list[tuple[int, Form]]
-    """Each tensor's forms, with those first that a name of two meanings is taken in."""
+    """Every form, in the order in which they are tried. That decides where a tensor and its transpose share a name."""
     used: Choice
     legacy: list[Rule]
     in_memory: Translation

@@ -52,7 +52,7 @@ class Hints:
 
 
 @dataclass
-class Comparison:
+class KeyComparison:
     """In the terms of torch's load_state_dict.
 
     Keys of the class have their names in memory, and others as they came.
@@ -101,10 +101,10 @@ class Match:
     config: Config
     """With the vocabulary size and the labels that the tensors have."""
     keys: KeyMapping
-    comparison: Comparison
+    comparison: KeyComparison
     base_keys: KeyMapping | None
     """How the weights of --model name this class's tensors, which is how the result will name them."""
-    tied_candidates: tuple[str, ...] = ()
+    equal_classes: tuple[str, ...] = ()
     """Other classes that match just as well."""
     part_of: str | None = None
     """The config's own class, if the tensors may as well be that one's with some missing."""
@@ -148,7 +148,7 @@ class Match:
         return [name for name in self.published_names(self.comparison.missing_keys) if name not in there.tensors]
 
 
-def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable[[str], bool]) -> Comparison:
+def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable[[str], bool]) -> KeyComparison:
     """`is_usual` tells the extra tensors that such a model is published with."""
     architecture, in_memory, quantized = keys.known_keys.architecture, keys.in_memory, hints.quantized
     ignored = re.compile("|".join(architecture.ignored) or "(?!)")
@@ -158,7 +158,7 @@ def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable
     top_modules = {name.partition(".")[0] for name in keys.known_keys.known}
     pooler = f"{architecture.base_prefix}.pooler.".lstrip(".")
 
-    result, present = Comparison(), set()
+    result, present = KeyComparison(), set()
     for name, tensor in in_memory.tensors.items():
         parameter, sources = architecture.parameters.get(name), in_memory.sources_of(name)
         first = sources[0]

@@ -109,7 +109,8 @@ class Matcher:
     def _may_be_a_custom_class(self, match: Match) -> bool:
         """Whether the faults may only show that the config names a class of its own, which differs from the library's.
 
-        That takes names which the library's class does not have. Beside the model, those excuse a head but no layer.
+        The sign is a name that the library's class does not have. A module beside the model, such as a head of the
+        custom class's own, may explain a missing head, but not a missing layer.
         """
         config, found = match.config, match.comparison
         is_the_librarys = not config.has_own_code and config.class_name in ("", *self.transformers.classes(config))
@@ -169,8 +170,8 @@ class _Search:
     def is_exact(self, match: Match) -> bool:
         """Whether it has all the tensors that were asked for and no others, or will once the gaps are filled."""
         match = self.hints.excuse_unselected(match)
-        is_tied = match.tied_candidates and not match.comparison.left_out  # A selection suits many classes.
-        is_sole = not (is_tied or (match.part_of and not is_encoder_alone(match)))
+        has_rivals = match.equal_classes and not match.comparison.left_out  # A selection suits many classes.
+        is_sole = not (has_rivals or (match.part_of and not is_encoder_alone(match)))
         return is_sole and self._faults(match) == len(match.comparison.outside) and not match.comparison.is_misnamed
 
     def best(self, source: ArchitectureSource) -> Match | None:
@@ -202,11 +203,11 @@ class _Search:
 
         _refuse_a_second_model(best)
         name = best.architecture.name
-        tied = dict.fromkeys(each.architecture.name for each in others if each.architecture.name != name)
+        equal = dict.fromkeys(each.architecture.name for each in others if each.architecture.name != name)
         # Without its pooler, a sequence classifier has the tensors of a token classifier.
         is_part = own_match and _holds_all(own_match) and name != own
         is_part = is_part and own_match and (_has_layers(own_match.comparison.missing_keys) or "Classification" in own)
-        return replace(best, tied_candidates=tuple(tied), part_of=own if own and is_part else None)
+        return replace(best, equal_classes=tuple(equal), part_of=own if own and is_part else None)
 
     def _attempts(self, source: ArchitectureSource, name: str) -> Iterator[Match]:
         """With one class, behind each likely prefix. The likeliest comes first."""

@@ -5,12 +5,12 @@ from functools import partial
 
 from fsdpconv.errors import DamagedError
 from fsdpconv.matching.architecture import Architecture
-from fsdpconv.matching.match import Comparison
+from fsdpconv.matching.match import KeyComparison
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config, FieldPath
 from fsdpconv.tensors.lazy import Tensors
 
-Resizing = Callable[[Config, Architecture, Comparison], Config | None]
+Resizing = Callable[[Config, Architecture, KeyComparison], Config | None]
 """Gives a config that may end some of the conflicts, or None."""
 
 _MOST_LABELS = 1 << 20
@@ -30,7 +30,7 @@ def resizings(config: Config) -> Iterator[Resizing]:
     yield _with_labels
 
 
-def _surpluses(architecture: Architecture, comparison: Comparison) -> dict[str, int]:
+def _surpluses(architecture: Architecture, comparison: KeyComparison) -> dict[str, int]:
     """For each tensor that is of another size along just one axis, by how much."""
     found = {}
     for name, shape in comparison.mismatched_keys.items():
@@ -41,7 +41,7 @@ def _surpluses(architecture: Architecture, comparison: Comparison) -> dict[str, 
     return found
 
 
-def _with_vocabulary(config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
+def _with_vocabulary(config: Config, architecture: Architecture, comparison: KeyComparison) -> Config | None:
     """A speech model has no embedding, and shows its vocabulary in its head."""
     embedding, surpluses = architecture.embedding, _surpluses(architecture, comparison)
     tables = [name for name in surpluses if embedding in (name, architecture.ties.get(name))] or list(surpluses)
@@ -58,7 +58,7 @@ def _with_vocabulary(config: Config, architecture: Architecture, comparison: Com
 
 
 def _with_field_grown(
-    path: FieldPath, config: Config, architecture: Architecture, comparison: Comparison
+    path: FieldPath, config: Config, architecture: Architecture, comparison: KeyComparison
 ) -> Config | None:
     stated = (config.fields[path[0]] if len(path) > 1 else config.fields)[path[-1]]
     surplus = next(iter(_surpluses(architecture, comparison).values()), 0)
@@ -67,7 +67,7 @@ def _with_field_grown(
     )
 
 
-def _with_experts(field: str, config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
+def _with_experts(field: str, config: Config, architecture: Architecture, comparison: KeyComparison) -> Config | None:
     """For a config that does not say how many there are, and so contradicts nothing."""
     shapes = comparison.mismatched_keys | comparison.short_stacks
     counts = {shape[0] for name, shape in shapes.items() if ".experts." in name and len(shape) == 3}
@@ -75,7 +75,7 @@ def _with_experts(field: str, config: Config, architecture: Architecture, compar
     return config.with_field((*config.text_path, field), max(counts)) if is_plausible else None
 
 
-def _with_labels(config: Config, architecture: Architecture, comparison: Comparison) -> Config | None:
+def _with_labels(config: Config, architecture: Architecture, comparison: KeyComparison) -> Config | None:
     surpluses = _surpluses(architecture, comparison)
     if not surpluses or len(surpluses) < len(comparison.mismatched_keys):
         return None

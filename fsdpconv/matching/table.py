@@ -27,13 +27,6 @@ Entry = dict[str, Any]
 
 
 @cache
-def header() -> dict[str, Any]:
-    with PATH.open("rb") as lines:
-        fields: dict[str, Any] = json.loads(lines.readline())
-    return fields
-
-
-@cache
 def entry(model_type: str) -> Entry | None:
     start = json.dumps([model_type]).encode().removesuffix(b"]") + b","
     with PATH.open("rb", buffering=1 << 18) as lines:

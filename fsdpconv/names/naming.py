@@ -18,8 +18,8 @@ class Naming:
     name: str
     stages: tuple[Sequence[Rule], ...] = ()
     """Tables that lead, one after the other, from these names to the published ones."""
-    foreign: bool = False
-    """Whether the first table must have a rule for every tensor, because no name here is a published one."""
+    is_a_trainers: bool = False
+    """Whether these are a trainer's own names. The first table must then have a rule for every tensor."""
     is_redundant: Callable[[str, LazyTensor], bool] = lambda name, tensor: False
     """Tells the tensors that the published model has no place for, and gives the same outputs without."""
     obstacle: Error | None = None

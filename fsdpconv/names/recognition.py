@@ -8,7 +8,7 @@ from fsdpconv.model.config import Config, Library
 from fsdpconv.names.naming import PUBLISHED, Naming, used_rules_first
 from fsdpconv.names.saved_files import SavedFiles
 from fsdpconv.names.settings import ties_head
-from fsdpconv.names.trainer import Run, Trainer
+from fsdpconv.names.trainer import SavedRun, Trainer
 from fsdpconv.names.trainers.registry import TRAINERS
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import some
@@ -59,14 +59,16 @@ def recognise(
             )
         if trainer.doubt and not chosen and saved_by(files) is not trainer:
             raise AmbiguousError(trainer.doubt)
-        run = Run({name.removeprefix(prefix): each for name, each in tensors.items()}, config, trainer.settings(files))
+        run = SavedRun(
+            {name.removeprefix(prefix): each for name, each in tensors.items()}, config, trainer.settings(files)
+        )
         rules = [each._replace(before=tuple(prefix + name for name in each.before)) for each in trainer.rules(run)]
     except Error as error:  # It stops only a job that wants the published names.
         return Naming(trainer.name, obstacle=error)
     return Naming(
         trainer.name,
         (used_rules_first(rules, tensors),),
-        foreign=True,
+        is_a_trainers=True,
         is_redundant=lambda name, tensor: trainer.is_redundant(name.removeprefix(prefix), tensor),
         heads=tuple(prefix + name for name in trainer.head),
         is_tied=ties_head(run.settings),
@@ -78,7 +80,11 @@ def recognise(
 def _identified(
     tensors: Tensors, signs: list[str], config: Config | None, files: SavedFiles, chosen: Trainer | None
 ) -> tuple[Trainer | None, str]:
-    """The trainer, and the prefix that a wrapper has put before its names."""
+    """The trainer, and the prefix that a wrapper has put before its names.
+
+    The first trainer whose sign is among the names is taken, unless the files show that another one uses those names
+    too: torchtitan and lingua can both have exactly Meta's.
+    """
     for trainer, sign in _SIGNS.items():
         pattern = re.compile(rf"((?:.*\.)?)(?:{sign})")
         match = min(filter(None, map(pattern.fullmatch, signs)), key=lambda match: len(match[1]), default=None)

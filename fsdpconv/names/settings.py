@@ -9,7 +9,7 @@ from fsdpconv import jsonfile
 from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.model.config import Config
-from fsdpconv.names.trainer import Attention, Run
+from fsdpconv.names.trainer import Attention, SavedRun
 from fsdpconv.problems import Problem
 
 # What transformers takes where an old config has no rope_theta, or no epsilon.
@@ -60,7 +60,7 @@ class Words(NamedTuple):
     """The vocabulary without its padding."""
 
 
-def validate_settings(run: Run, words: Words) -> None:
+def validate_settings(run: SavedRun, words: Words) -> None:
     settings, config = run.settings, run.config
     tokens, size = settings.get(words.tokens), config.number("vocab_size")
     is_padded_size = tokens == settings.get("padded_vocab_size") and type(tokens) is int and tokens % 64 == 0
@@ -73,7 +73,7 @@ def validate_settings(run: Run, words: Words) -> None:
     report_differences(_rope_and_norms(settings, config, words), run)
 
 
-def report_differences(pairs: Iterable[Pair], run: Run) -> None:
+def report_differences(pairs: Iterable[Pair], run: SavedRun) -> None:
     run.problems.extend(pair.problem(run.config) for pair in pairs if pair.differs)
 
 

@@ -18,7 +18,6 @@ def folded(name: str) -> str:
 
 class Template:
     def __init__(self, text: str) -> None:
-        self.text = text
         # Each step as its fixed start, and the name of the gap that follows, if any.
         self._steps = [(stem, gap.rstrip("}")) for stem, _, gap in (step.partition("{") for step in text.split("."))]
         self.numbers = [gap for _, gap in self._steps if gap]

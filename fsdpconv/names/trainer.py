@@ -20,7 +20,7 @@ _USUAL_MULTIPLES = (64, 128, 256, 512)
 
 
 @dataclass(frozen=True)
-class Run:
+class SavedRun:
     """What a training run has left."""
 
     tensors: Tensors
@@ -42,7 +42,7 @@ class Trainer(NamedTuple):
     sign: re.Pattern[str] | None = None
     """A tensor's name that it has, and transformers does not. None for one that keeps the model's own names."""
     model_types: tuple[str, ...] = ()
-    rules: Callable[[Run], list[Rule]] = lambda run: []
+    rules: Callable[[SavedRun], list[Rule]] = lambda run: []
     head: tuple[str, ...] = ()
     """The output head's names, if it stores none of them where the head is tied."""
     is_redundant: Callable[[str, LazyTensor], bool] = lambda name, tensor: False
@@ -121,7 +121,9 @@ def layers(stored: str, rules: Iterable[Rule], published: str = "model.layers") 
     return [each.within(f"{stored}.{{n}}", f"{published}.{{n}}") for each in rules]
 
 
-def vocabulary(run: Run, stored: tuple[str, str], published: tuple[str, str], trim: Iterable[Op] = ()) -> list[Rule]:
+def vocabulary(
+    run: SavedRun, stored: tuple[str, str], published: tuple[str, str], trim: Iterable[Op] = ()
+) -> list[Rule]:
     """For the embedding and the head, which are given as modules. A head of a few rows is a reward model's."""
     (embedding, head), trim = stored, tuple(trim)
     rules = [rule(f"{embedding}.weight", f"{published[0]}.weight", *trim)]
@@ -130,7 +132,7 @@ def vocabulary(run: Run, stored: tuple[str, str], published: tuple[str, str], tr
     return rules + [rule(f"{head}.{leaf}", f"{published[1]}.{leaf}", *trim) for leaf in ("weight", "bias")]
 
 
-def without_padding(run: Run, embedding: str, *, always: bool = False) -> list[Op]:
+def without_padding(run: SavedRun, embedding: str, *, always: bool = False) -> list[Op]:
     """Cuts a table to the config's vocabulary. Unless `always`, only if it has just the rows that padding gives."""
     rows, size = run.rows(f"{embedding}.weight"), run.config.number("vocab_size")
     if not size or not 0 < size < rows:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fsdpconv.job import Job
+from fsdpconv.lora.merged import forget_factors
 from fsdpconv.model.config import Config, Library
 from fsdpconv.pipeline.assets import gather_assets
 from fsdpconv.pipeline.casting import cast, main_dtype, too_large_for_fp16
@@ -26,6 +27,7 @@ def finish(weights: Weights, resolved: Resolved, summary: Summary, job: Job, *, 
     assets = gather_assets(weights, resolved, job) if has_assets else {}
     if job.reads_weights or as_state_dict:
         weights = watch_values(weights)
+    forget_factors()
     return Result(**vars(weights), resolved=resolved, summary=summary, assets=assets)
 
 

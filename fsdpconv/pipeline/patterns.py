@@ -63,6 +63,9 @@ class Patterns:
                 notes.report(Code.UNUSED_OPTION, f"--{option} '{pattern}' matches no tensor.")
         return weights
 
+    def publish_left_out(self, naming: Naming) -> None:
+        self.left_out = naming.to_published(self.left_out).tensors
+
     def selected(self, tensors: Tensors) -> Tensors:
         """By the stored names alone, for a job that cannot get as far as the published ones."""
         included = match_all(self.include, tensors)[0] if self.include else tensors.keys()

@@ -15,6 +15,7 @@ from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
 from fsdpconv.job import Job
 from fsdpconv.lora.apply import apply_lora
 from fsdpconv.matching.match import Hints, Match
+from fsdpconv.matching.matcher import Matcher
 from fsdpconv.matching.resizing import with_vocabulary_of
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.quantization import modules_with_codes
@@ -46,33 +47,19 @@ def resolve(weights: Weights, job: Job) -> tuple[Weights, Resolved]:
     naming = trainer_naming(patterns.left_out | weights.tensors, weights.config, job)
     if options.names == "hub" and weights.config:
         weights = _adjusted_for_trainer(weights, naming, patterns.left_out, job)
-    matcher = None if naming.obstacle or naming.caveat else job.matcher(weights.config)
     match = None
-    if matcher:
+    if matcher := None if naming.obstacle or naming.caveat else job.matcher(weights.config):
         # A merge has given the base model's tensors the adapter's names, whatever file that was in.
         is_published = job.checkpoint.published and not (lora and not lora.tensors.holds_base)
-        tensors = naming.to_published(weights.tensors).tensors
-        hints = _hints(weights, tensors, naming.to_published(patterns.left_out).tensors, naming, matcher.config, job)
-        try:
-            match = matcher.match(tensors, replace(hints, saved_by_transformers=is_published or naming.foreign))
-        except AmbiguousError as error:
-            if options.names == "hub":
-                raise
-            job.notes.report(Code.STORED_NAMES, f"Kept every tensor under its stored name. {error}")
-    if matcher and match:
-        rules, prefix = match.naming(), match.keys.prefix
-        if prefix.added and not prefix.removed and hints.keeps_bare_names:
-            rules = rules.followed_by([rule.inverse() for rule in prefix.rules])
-        naming = naming.then(rules)
-        if match.is_of_a_tower:
-            whole = matcher.config.class_name
-            job.notes.tell(f"The tensors are those of a part of {whole}, so its config is that part's.")
-            weights, matcher = replace(weights, config=match.config), replace(matcher, config=match.config)
+        match, naming = _find_class(matcher, weights, naming, patterns.left_out, is_published, job)
+    if matcher and match and match.is_of_a_tower:
+        job.notes.tell(f"The tensors are those of a part of {matcher.config.class_name}, so its config is that part's.")
+        weights, matcher = replace(weights, config=match.config), replace(matcher, config=match.config)
 
-    resolved = Resolved(match, weights.config, naming, naming, lora=lora)
+    resolved = Resolved(match, given_config=weights.config, naming=naming, stored_naming=naming, lora=lora)
     if options.names == "hub":
         weights = _published(weights, naming, match, job)
-        patterns.left_out = naming.to_published(patterns.left_out).tensors
+        patterns.publish_left_out(naming)
         resolved = replace(resolved, naming=PUBLISHED)
     if options.fill_missing:
         weights = fill_missing(
@@ -116,6 +103,27 @@ def _adjusted_for_trainer(weights: Weights, naming: Naming, left_out: Tensors, j
     return weights.without(set(dropped))
 
 
+def _find_class(
+    matcher: Matcher, weights: Weights, naming: Naming, left_out: Tensors, is_published: bool, job: Job
+) -> tuple[Match | None, Naming]:
+    """Also gives the trainer's `naming` followed by the class's rules, which together lead to the published names."""
+    tensors = naming.to_published(weights.tensors).tensors
+    hints = _hints(weights, tensors, naming.to_published(left_out).tensors, naming, matcher.config, job)
+    try:
+        match = matcher.match(tensors, replace(hints, saved_by_transformers=is_published or naming.is_a_trainers))
+    except AmbiguousError as error:
+        if job.options.names == "hub":
+            raise
+        job.notes.report(Code.STORED_NAMES, f"Kept every tensor under its stored name. {error}")
+        return None, naming
+    if match is None:
+        return None, naming
+    rules, prefix = match.naming(), match.keys.prefix
+    if prefix.added and not prefix.removed and hints.keeps_bare_names:
+        rules = rules.followed_by([rule.inverse() for rule in prefix.rules])
+    return match, naming.then(rules)
+
+
 def _hints(weights: Weights, tensors: Tensors, left_out: Tensors, naming: Naming, config: Config, job: Job) -> Hints:
     options = job.options
     # Rules make a tensor of each expert in a stack, which a few bytes of a file can claim millions of.
@@ -140,7 +148,7 @@ def _published(weights: Weights, naming: Naming, match: Match | None, job: Job) 
         job.notes.report(Code.UNCHECKED, naming.caveat)
     translation = naming.to_published(weights.tensors)
     model_type = weights.config.model_type if weights.config else ""
-    if naming.foreign:
+    if naming.is_a_trainers:
         for name in translation.mismatched:
             spot_check([weights.tensors[name]])  # An unreadable tensor's shape means nothing.
             raise DamagedError(

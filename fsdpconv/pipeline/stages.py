@@ -10,7 +10,7 @@ from fsdpconv.pipeline.values import report_values
 
 
 def prepare(job: Job, *, as_state_dict: bool = False) -> Result:
-    """Decides all about the result. Its tensors are lazy, so the weights have yet to be read."""
+    """Decides all about the result, whose tensors are lazy. It reads only tied copies, replicas and some samples."""
     weights = read(job)
     weights, resolved = resolve(weights, job)
     summary = validate(weights, resolved, job)

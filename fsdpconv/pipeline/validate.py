@@ -46,11 +46,7 @@ def validate(weights: Weights, resolved: Resolved, job: Job) -> Summary:
     if job.reads_weights:
         if resolved.lora:
             report_scale(resolved.lora, weights.kind, job.notes)
-        (stored,) = weights.stored
-        if job.options.selects:
-            blocks = {summon.block_of(origin) for name in weights.tensors for origin in weights.origins_of(name)}
-            stored = {name: tensor for name, tensor in stored.items() if summon.block_of(name) in blocks}
-        probe_for_damage(stored, resolved.match, job)
+        probe_selection(weights, resolved, job)
     return summary
 
 
@@ -64,6 +60,14 @@ def compare_replicas(weights: Weights, resolved: Resolved, job: Job) -> None:
     integrity.compare_copies(
         weights.tensors, job.checkpoint, job.notes, lambda name: role_of(name) is Role.PARAMETER, read=job.reads_weights
     )
+
+
+def probe_selection(weights: Weights, resolved: Resolved, job: Job) -> None:
+    (stored,) = weights.stored
+    if job.options.selects:
+        blocks = {summon.block_of(origin) for name in weights.tensors for origin in weights.origins_of(name)}
+        stored = {name: tensor for name, tensor in stored.items() if summon.block_of(name) in blocks}
+    probe_for_damage(stored, resolved.match, job)
 
 
 def probe_for_damage(stored: Tensors, match: Match | None, job: Job) -> None:

@@ -63,7 +63,7 @@ def validate_match(weights: Weights, resolved: Resolved, job: Job) -> Summary:
         notes.add([_names(match)._replace(code=Code.STORED_NAMES if is_as_stored else Code.SELECTION, remedy="")])
         return summary
     notes.add(_problems(match, shapes_inferred=job.checkpoint.shapes_inferred))
-    if is_as_stored and (resolved.naming.foreign or match.keys.prefix.removed):
+    if is_as_stored and (resolved.naming.is_a_trainers or match.keys.prefix.removed):
         notes.report(
             Code.STORED_NAMES, f"Under these names {name} would load random weights.", "Leave out --names stored."
         )
@@ -255,11 +255,10 @@ def _report_choice_of_class(match: Match, notes: Notes) -> None:
             notes.report(Code.CLASS, message, remedy)
     # A part of a model matches many classes, and a config that is left without a class claims none.
     is_named = match.config.class_name or not match.config.beside_checkpoint
-    if match.tied_candidates and is_named and not (match.comparison.missing_keys or match.comparison.left_out):
+    if match.equal_classes and is_named and not (match.comparison.missing_keys or match.comparison.left_out):
         notes.report(
             Code.CLASS,
-            f"The tensors match {some(match.tied_candidates, 3)} just as well as {name}, and those compute other "
-            "things.",
+            f"The tensors match {some(match.equal_classes, 3)} just as well as {name}, and those compute other things.",
             f"Name the class that was trained, as with {choose}.",
         )
 

@@ -71,11 +71,15 @@ def _report_non_finite(
     overflowed, spoiled, others = [], [], []
     for name, tensor in tensors.items():
         role = role_of(name)
+        if has_model:
+            spoils_model = role is not Role.OTHER
+        else:
+            spoils_model = by_name_too and (role is not Role.OTHER or tensor.has_nan)
         if role is Role.BUFFER and not tensor.has_nan and not roles.is_statistic(name):
             notes.remarks.append(Remark(Code.NON_FINITE.value, name, "It holds infinity, as is usual for a mask."))
         elif isinstance(tensor.source, Cast) and tensor.source.overflowed and not tensor.has_nan:
             overflowed.append(name)
-        elif role is not Role.OTHER if has_model else by_name_too and (role is not Role.OTHER or tensor.has_nan):
+        elif spoils_model:
             spoiled.append(name)
         else:
             others.append(name)

@@ -200,3 +200,8 @@ def adapters_of_two_models():
     state = (model := trained()).state_dict()
     stored({f"{role}.{name}": tensor for role in ("critic", "policy") for name, tensor in state.items()})
     return adapts_as(model)
+
+
+@advises("trained ones would be kept", "to-safetensors whole out --lora adapter --lora-alpha 7", "--model base", CONFIG)
+def biases_taken_for_frozen():
+    return adapts_as(train(language_model("qwen2"), target_modules=QV, bias="all"))

@@ -195,3 +195,11 @@ def test_a_result_is_skipped_only_while_its_step_and_the_options_are_the_same(ch
     assert fsdpconv.convert("run", "out", overwrite=True, **options).complete
     fsdpconv.convert("run", "alone", **options | {"step": 1})
     assert snapshot("out/step-1") == snapshot("alone")
+
+
+def test_a_sound_step_that_strict_refuses_is_not_called_damaged():
+    model = publish(language_model())
+    save_dcp(model.state_dict() | {"v_head.weight": torch.ones(1, 16)}, "run/step-1")
+    report = fsdpconv.inspect("run", step="all", model="base", strict=True)
+    assert (report.ok, report.damaged, report.codes) == (False, False, ["outside-model"])
+    assert report.steps[0].state != "damaged" and "v_head" in report.problems[0]

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import fsdpconv
+from fsdpconv.parallel import in_background, result_of
 from tests.support.common import CASES, FIXTURES, edit_json, read_json, snapshot
 from tests.support.hub import TOKEN, Hub
 
@@ -242,3 +243,18 @@ def test_limits_that_another_shard_size_meets(limit, value, sizes, monkeypatch):
     with pytest.raises(fsdpconv.Error, match="Raise --max" if sizes[0] == "1kB" else "Lower --max"):
         fsdpconv.push(SOURCE["src"], "me/model", dry_run=True, max_shard_size=sizes[0])
     assert fsdpconv.push(SOURCE["src"], "me/model", dry_run=True, max_shard_size=sizes[1]).files
+
+
+def test_a_wait_for_the_hub_heeds_a_signal_that_another_thread_has_received():
+    has_ended = threading.Event()
+
+    def stall():
+        time.sleep(0.1)  # Until the main thread waits.
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        return has_ended.wait(60)
+
+    upload = in_background(stall)
+    with pytest.raises(KeyboardInterrupt):
+        result_of(upload)
+    has_ended.set()
+    assert upload.result()

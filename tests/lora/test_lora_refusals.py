@@ -118,3 +118,10 @@ def test_an_adapter_of_the_embedding_and_head_alone_is_not_taken_for_a_whole_mod
     torch.testing.assert_close(
         read_folder("out")["lm_head.out_proj.weight"], expected.weight + expected.get_delta_weight("default")
     )
+
+
+def test_an_exclusion_of_something_else_does_not_excuse_lost_tokens():
+    train(language_model(), target_modules=QV, trainable_token_indices=[5, 9])
+    kept = {name: tensor for name, tensor in read_folder("saved").items() if "trainable_tokens" not in name}
+    save_dcp(kept | {"v_head.weight": torch.ones(1, 16)})
+    assert refusal("ckpt", lora="merge", exclude="v_head.*") == "missing"

@@ -27,7 +27,10 @@ _ADVICE = "The table is stale. Run: python -m scripts.model_table"
 
 
 def test_it_was_generated_from_the_tested_transformers():
-    assert table.header()["transformers"] == transformers.__version__, _ADVICE
+    assert json.loads(table.PATH.read_bytes().partition(b"\n")[0]) == {
+        "version": table.FORMAT_VERSION,
+        "transformers": transformers.__version__,
+    }, _ADVICE
 
 
 @pytest.mark.parametrize("model_type", ["olmoe"])

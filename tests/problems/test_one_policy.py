@@ -4,8 +4,10 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import fsdpconv
 from fsdpconv.codes import Code, Level
@@ -17,6 +19,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 _OF_ASSETS = ("vocabulary", "side-file", "missing-code", "link")
 
 
+def read_lazily(**options):
+    with fsdpconv.open_checkpoint("ckpt", **options) as checkpoint:
+        return [handle.to_torch() for handle in checkpoint.values()]
+
+
 def outcomes(**options):
     """The codes that each command refuses with."""
     calls = {
@@ -26,6 +33,7 @@ def outcomes(**options):
         "push": lambda: fsdpconv.push("ckpt", "me/model", dry_run=True, **options) and [],
         "to_torch": lambda: fsdpconv.to_torch("ckpt", "out.pt", **options) and [],
         "load_state_dict": lambda: fsdpconv.load_state_dict("ckpt", **options) and [],
+        "open_checkpoint": lambda: read_lazily(**options) and [],
         "convert": lambda: fsdpconv.convert("ckpt", "out", **options) and [],
     }
     found = {}
@@ -44,11 +52,14 @@ def case(request):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_every_command_gives_the_same_code(case, strict):
+def test_every_command_gives_the_same_code(case, strict, request):
     found = outcomes(**case.options, strict=strict)
     # These read no weights, and those write no tokenizer.
     blind = ("inspect", "dry run", "push") if case.takes_values else ()
-    blind += ("to_torch", "load_state_dict") if case.code in _OF_ASSETS else ()
+    blind += ("to_torch", "load_state_dict", "open_checkpoint") if case.code in _OF_ASSETS else ()
+    # One tensor at a time does not show what only several do together.
+    if request.node.callspec.params["case"] in ("an_adapter_for_other_weights", "only_rank_0s_experts"):
+        blind += ("open_checkpoint",)
     assert {command for command in found if found[command] != [case.code]} <= set(blind), found
     assert all(codes in ([], [case.code]) for codes in found.values()), found
     assert not Path("out").exists()
@@ -197,3 +208,16 @@ def test_the_manual_lists_each_code_under_its_level():
 def test_each_code_is_in_use():
     source = "".join(path.read_text() for path in (ROOT / "fsdpconv").rglob("*.py") if path.name != "problems.py")
     assert [code for code in Code if not re.search(rf"Code\.{code.name}\b", source)] == []
+
+
+@pytest.mark.parametrize("form", ["compiled", "peft"])
+def test_a_folder_that_loads_only_once_it_is_converted_is_not_pushed_as_it_is(form):
+    model = publish(language_model(), "folder")
+    if form == "peft":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        model.peft_config["default"].save_pretrained("folder")
+    prefix = "_orig_mod." if form == "compiled" else ""
+    save_file({prefix + name: t for name, t in model.state_dict().items()}, "folder/model.safetensors")
+    with pytest.raises(fsdpconv.Error) as refusal:
+        fsdpconv.push("folder", "me/model", dry_run=True)
+    assert refusal.value.code == "unconverted"

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint._extension import ZStandard
 
 import fsdpconv
-from tests.support.common import assert_same, raw, read_folder, save_dcp
+from tests.support.common import assert_same, language_model, raw, read_folder, save_dcp
+from tests.support.peft_runs import SETTINGS, train
 
 JOBS = {
     "convert": lambda **options: fsdpconv.convert("ckpt", "out", **options),
@@ -100,3 +101,12 @@ def test_unchecked_shards_are_not_adopted_by_a_run_that_checks():
     fsdpconv.convert("ckpt", "out", part="0/2", max_shard_size=4000, no_crc=True)
     with pytest.raises(fsdpconv.OutputError, match="other options"):
         fsdpconv.convert("ckpt", "out", part="1/2", max_shard_size=4000)
+
+
+def test_factors_that_were_read_to_compare_a_tied_head_are_checked_too():
+    train(language_model(tie_word_embeddings=True), target_modules=["lm_head"])
+    factors = {name: tensor for name, tensor in read_folder("saved").items() if ".lora_" in name}
+    save_dcp(factors)
+    flip(next(iter(factors.values())), random.Random(0))
+    with pytest.raises(fsdpconv.DamagedError, match="CRC"):
+        fsdpconv.convert("ckpt", "out", model="base", lora="merge", lora_config=SETTINGS)

@@ -6,7 +6,16 @@ from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Join, Op
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.settings import Words, validate_settings
-from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
+from fsdpconv.names.trainer import (
+    LLAMA_ENDS,
+    Attention,
+    SavedRun,
+    Trainer,
+    layers,
+    modules,
+    vocabulary,
+    without_padding,
+)
 
 _EMBEDDING = "transformer.wte"
 # Whether the rows go group by group, as they did in the module's old name, up to release 0.5.4.
@@ -48,7 +57,7 @@ _PUBLISHED_FUSED = {
 }
 
 
-def _rules(run: Run) -> list[Rule]:
+def _rules(run: SavedRun) -> list[Rule]:
     validate_settings(run, Words("n_head", "n_query_groups", "head_size", "rope_base", "norm_eps", "vocab_size"))
     config = run.config
     names = _LAYERS[config.model_type]

@@ -4,7 +4,16 @@ import re
 
 from fsdpconv.names.ops import Split, Unstack
 from fsdpconv.names.rules import Rule, rule
-from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
+from fsdpconv.names.trainer import (
+    LLAMA_ENDS,
+    Attention,
+    SavedRun,
+    Trainer,
+    layers,
+    modules,
+    vocabulary,
+    without_padding,
+)
 from fsdpconv.names.trainers.megatron_settings import stored_settings, validate_against_config
 
 _EMBEDDING = "embedding.word_embeddings"
@@ -34,7 +43,7 @@ _LATENT = {
 }
 
 
-def _rules(run: Run) -> list[Rule]:
+def _rules(run: SavedRun) -> list[Rule]:
     validate_against_config(run)
     model_type = run.config.model_type
     is_latent = model_type == "deepseek_v3"

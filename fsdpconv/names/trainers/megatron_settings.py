@@ -9,7 +9,7 @@ from fsdpconv.containers.unpickler import Record
 from fsdpconv.model.config import Config
 from fsdpconv.names.saved_files import SavedFiles, is_plain
 from fsdpconv.names.settings import Pair, Words, report_differences, unsupported, validate_settings
-from fsdpconv.names.trainer import Attention, Run
+from fsdpconv.names.trainer import Attention, SavedRun
 from fsdpconv.readers.checkpoint import dotted
 
 Settings = Mapping[str, Any]
@@ -40,7 +40,7 @@ _ROUTERS: dict[str, dict[str, Any]] = {
 }
 
 
-def validate_against_config(run: Run) -> None:
+def validate_against_config(run: SavedRun) -> None:
     settings, config = run.settings, run.config
     for name, is_supported in _support(settings, config):
         if not is_supported:
@@ -132,7 +132,7 @@ def _routing(settings: Settings, scoring: str, stated: dict[str, Any]) -> Iterat
         yield "moe_router_group_topk", "topk_group", chosen or 1
 
 
-def _hold_rope_scaling(run: Run) -> None:
+def _hold_rope_scaling(run: SavedRun) -> None:
     fields = run.config.fields
     field = "rope_parameters" if isinstance(fields.get("rope_parameters"), dict) else "rope_scaling"
     stated = fields[field] if isinstance(fields.get(field), dict) else {}

@@ -6,7 +6,7 @@ from typing import Any
 from fsdpconv.names.rules import Rule
 from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, validate_settings
-from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary
+from fsdpconv.names.trainer import LLAMA_ENDS, Attention, SavedRun, Trainer, layers, modules, vocabulary
 from fsdpconv.tensors.lazy import LazyTensor
 
 SIGN = re.compile(r"tok_embeddings\.weight|layers\.\d+\.attention\.(wo|wq)\.weight")
@@ -25,18 +25,18 @@ LAYER = modules(
 )
 
 
-def top(run: Run, *heads: str) -> list[Rule]:
+def top(run: SavedRun, *heads: str) -> list[Rule]:
     ends = (rule for head in heads for rule in vocabulary(run, ("tok_embeddings", head), LLAMA_ENDS))
     return [*modules({"norm": "model.norm"}), *dict.fromkeys(ends)]
 
 
-def _rules(run: Run) -> list[Rule]:
+def _rules(run: SavedRun) -> list[Rule]:
     validate_settings(run, Words("n_heads", "n_kv_heads", "head_dim", "rope_theta", "norm_eps"))
     attention = Attention.of(run.config).apart((f"attention.w{letter}" for letter in "qkv"), paired=True)
     return [*top(run, "output", _TIED_HEAD), *layers("layers", LAYER + attention)]
 
 
-def _gpt_fast_rules(run: Run) -> list[Rule]:
+def _gpt_fast_rules(run: SavedRun) -> list[Rule]:
     attention = Attention.of(run.config).fused("attention.wqkv", grouped=False, paired=True)
     return [*top(run, "output"), *layers("layers", LAYER + attention)]
 

@@ -8,7 +8,7 @@ from fsdpconv.names.ops import Transpose, ZeroBias
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, validate_settings
-from fsdpconv.names.trainer import Run, Trainer, layers, vocabulary, without_padding
+from fsdpconv.names.trainer import SavedRun, Trainer, layers, vocabulary, without_padding
 from fsdpconv.readers.checkpoint import nested
 from fsdpconv.tensors.lazy import LazyTensor
 
@@ -16,7 +16,7 @@ _ENDS = ("transformer.wte", "lm_head")
 _MASK = re.compile(r"transformer\.h\.\d+\.attn\.bias")
 
 
-def _rules(run: Run) -> list[Rule]:
+def _rules(run: SavedRun) -> list[Rule]:
     validate_settings(run, Words("n_head"))
     has_biases = "transformer.ln_f.bias" in run.tensors
 

@@ -9,7 +9,16 @@ from fsdpconv.names.ops import Shift
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, unsupported, validate_settings
-from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary, without_padding
+from fsdpconv.names.trainer import (
+    LLAMA_ENDS,
+    Attention,
+    SavedRun,
+    Trainer,
+    layers,
+    modules,
+    vocabulary,
+    without_padding,
+)
 
 _LAYER = {
     "attention.w_out": "self_attn.o_proj",
@@ -36,7 +45,7 @@ _BLOCKS = {
 }
 
 
-def _rules(run: Run) -> list[Rule]:
+def _rules(run: SavedRun) -> list[Rule]:
     block, norms = _BLOCKS[run.config.model_type]
     if (trained := run.settings.get("block", block)) != block:
         raise DamagedError(

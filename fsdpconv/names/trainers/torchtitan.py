@@ -5,7 +5,7 @@ import re
 from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Expect, Fold, Split, Unstack
 from fsdpconv.names.rules import Rule, rule
-from fsdpconv.names.trainer import Attention, Run, Trainer, layers, modules
+from fsdpconv.names.trainer import Attention, SavedRun, Trainer, layers, modules
 from fsdpconv.names.trainers import meta
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
@@ -16,7 +16,7 @@ _RECOMPUTED = re.compile(r"freqs_cis|rope_cache|layers\.\d+\.(moe|feed_forward)\
 _EXPERT_BIAS = re.compile(r"layers\.\d+\.(moe|feed_forward)\.(router\.)?expert_bias(_E)?")
 
 
-def _rules(run: Run) -> list[Rule]:
+def _rules(run: SavedRun) -> list[Rule]:
     model_type, width = run.config.model_type, run.config.number("hidden_size") or -1
     attention, paired = Attention.of(run.config), model_type == "llama"
     gate_and_up = ("mlp.gate_proj.weight", "mlp.up_proj.weight")

@@ -4,7 +4,7 @@ import re
 
 from fsdpconv.names.ops import Join
 from fsdpconv.names.rules import Rule, rule
-from fsdpconv.names.trainer import LLAMA_ENDS, Attention, Run, Trainer, layers, modules, vocabulary
+from fsdpconv.names.trainer import LLAMA_ENDS, Attention, SavedRun, Trainer, layers, modules, vocabulary
 
 # Its RoPE rotates neighbouring rows together, except for the families that it has written one of their own for.
 _PAIRED = ("llama", "mistral", "gemma", "gemma2")
@@ -22,7 +22,7 @@ _GEMMA2_NORMS = {
 }
 
 
-def _rules(run: Run) -> list[Rule]:
+def _rules(run: SavedRun) -> list[Rule]:
     model_type, attention = run.config.model_type, Attention.of(run.config)
     norms = _NORMS | _GEMMA2_NORMS if model_type == "gemma2" else _NORMS
     layer = [rule(f"{old}.scale", f"{new}.weight") for old, new in norms.items()]

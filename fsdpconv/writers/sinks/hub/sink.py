@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import ThreadPool, in_background
+from fsdpconv.parallel import ThreadPool, in_background, result_of
 from fsdpconv.writers.plan import Plan, PlannedFile
 from fsdpconv.writers.sinks.hub.upload import Commit, Target, require_within_limits
 from fsdpconv.writers.sinks.local import disk
@@ -79,7 +79,7 @@ class HubSink:
 
     def _wait(self) -> None:
         if self._sending:
-            self._sending.result()
+            result_of(self._sending)
 
     def commit(self) -> Outcome:
         self._wait()

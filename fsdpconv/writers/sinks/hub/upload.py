@@ -8,7 +8,7 @@ from typing import Any
 from fsdpconv.errors import OutputError, UsageError
 from fsdpconv.locations import printable, quoted
 from fsdpconv.notes import Notes
-from fsdpconv.parallel import in_background
+from fsdpconv.parallel import in_background, result_of
 from fsdpconv.storage.hub import PASSING, explained, retry_upload
 from fsdpconv.text import size, some
 from fsdpconv.writers.sinks.hub.contents import CARD, model_card
@@ -86,7 +86,7 @@ class Commit:
     def _waited_for(self, request: Callable[[], Any], passing: Collection[int | None] = PASSING) -> Any:
         """In another thread, since the client finishes an upload before it heeds Ctrl-C."""
         with explained(self._id, self._token):
-            return in_background(lambda: retry_upload(self._id, request, passing)).result()
+            return result_of(in_background(lambda: retry_upload(self._id, request, passing)))
 
     def _validate(self, card: bytes) -> None:
         """The client would ask the Hub only for the commit, once every weight has been sent."""
