@@ -40,6 +40,7 @@ class Code(StrEnum):
     ADAPTER_BASE = "adapter-base", _WRONG
     # The files beside the weights.
     VOCABULARY = "vocabulary", _WRONG
+    CHAT = "chat", _WRONG
     SIDE_FILE = "side-file", _WRONG, _DOES_NOT_LOAD
     MISSING_CODE = "missing-code", _WRONG, _DOES_NOT_LOAD
     MODULES = "modules", _WRONG

@@ -161,6 +161,10 @@ class Job:
         headers = BaseHeaders(base, self.base.name, self.base_config) if self.base and is_plain else None
         return Matcher(config, transformers, base, self.base_config, headers)
 
+    @cached_property
+    def base_matcher(self) -> Matcher | None:
+        return self.matcher(self.base_config) if self.base_config else None
+
     def home_of(self, config: Config) -> Folder | None:
         return None if config.is_embedded else home_of(config, self.folders)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 
 from fsdpconv.errors import UsageError
 from fsdpconv.locations import Location, PathLike
-from fsdpconv.model.config import parse_setting
+from fsdpconv.model.set_config import parse_setting
 from fsdpconv.names.patterns import parse_rename
 from fsdpconv.names.recognition import TRAINER_OPTIONS
 from fsdpconv.problems import Policy, parse_allowed
@@ -90,7 +90,7 @@ class Options:
     fill_missing: bool = _option(_TENSORS, None, "Take absent tensors from --model.", bool, False)
     trust_remote_code: bool = _option(_MODEL, None, "Run the model code that a config's auto_map names.", bool, False)
     tokenizer: str | None = _option(
-        _MODEL, "DIR|HUB_ID", "The trained tokenizer and chat template, ahead of all others.", Location
+        _MODEL, "DIR|HUB_ID", "The trained tokenizer and chat template, ahead of the run's own.", Location
     )
     set_config: tuple[str, ...] = _option(
         _MODEL, "KEY=JSON", "Change config.json; null removes a field. Repeatable.", _settings, ()
@@ -106,6 +106,10 @@ class Options:
     step: int | str | None = _option(USUAL, "latest|N|all", "Which of a run's checkpoints to take.", _step)
     allow: tuple[str, ...] = _option(
         USUAL, "CODE", "Go on in spite of the problem with this code. Repeatable.", _several, ()
+    )
+    chat_template: str | None = _option(_MODEL, "FILE", "The trained chat template, ahead of all others.", Location)
+    eos_token: tuple[str, ...] = _option(
+        _MODEL, "TOKEN", "Generation stops here. Repeatable; the first is the tokenizer's own.", _several, ()
     )
 
     @property
@@ -131,7 +135,7 @@ class Options:
         Behind a URL it names the folder of unfinished work, so it must stay as 0.2.0 made it for the same options. The
         fields from `allow` on are newer, and count only where they are given.
         """
-        plain = replace(self, model=None, layout=None, lora_config=None, tokenizer=None)
+        plain = replace(self, model=None, layout=None, lora_config=None, tokenizer=None, chat_template=None)
         values = vars(replace(plain, dtype=None, strict=False, step=None, allow=()))
         released = list(values).index("allow")
         newer = [
@@ -177,6 +181,8 @@ class ReadOptions(TypedDict, total=False):
     trainer: str | None
     no_crc: bool
     step: int | str | None
+    chat_template: PathLike | None
+    eos_token: str | Sequence[str] | None
 
 
 def parse_options(given: ReadOptions) -> Options:

@@ -15,6 +15,7 @@ from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, parse_options, source_list
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline.finish import finish
+from fsdpconv.pipeline.prediction_layers import settle_prediction_layers
 from fsdpconv.pipeline.read import read
 from fsdpconv.pipeline.resolve import resolve
 from fsdpconv.pipeline.results import Result
@@ -24,7 +25,7 @@ from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
-from fsdpconv.weights import Summary, Weights
+from fsdpconv.weights import Kind, Summary, Weights
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ def _side(weights: Weights, job: Job, other: Weights) -> Result:
     weights, resolved = resolve(replace(weights, config=weights.config or other.config), job)
     if resolved.lora:
         report_scale(resolved.lora, weights.kind, job.notes)
+    if job.base and weights.kind is Kind.MODEL:  # As the conversion with that base has done.
+        weights = settle_prediction_layers(weights, resolved, job)
     return finish(weights, resolved, Summary(), job, as_state_dict=True)
 
 

@@ -12,9 +12,11 @@ from fsdpconv.model.folders import CONFIG
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.pipeline.results import Result
 from fsdpconv.pipeline.stages import prepare, verify_source
 from fsdpconv.pipeline.values import read_through, report_values
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.text import some
 from fsdpconv.weights import Kind, Summary
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.sinks.hub.contents import CARD, is_converted, model_files
@@ -73,7 +75,9 @@ def push(
             require_within_limits(sizes)
             pool = None if dry_run else ThreadPool(threads)
             as_it_is = _validate_as_it_is(paths[0], options, open_files, notes, pool)
-            return _push_files(files, sizes, target, dry_run, as_it_is, notes)
+            mended = _mended_for_serving(files, as_it_is, notes)
+            sizes |= {name: len(contents) for name, contents in mended.items()}
+            return _push_files(files | mended, sizes, target, dry_run, as_it_is.summary, notes)
         job = open_job(paths, options, open_files, notes)
         result = prepare(job)
         notes.enforce()
@@ -97,13 +101,17 @@ def push(
 
 def _validate_as_it_is(
     folder: str, options: Options, open_files: OpenFiles, notes: Notes, pool: ThreadPool | None
-) -> Summary:
+) -> Result:
     """A folder of safetensors may come from anywhere, so it is judged as a checkpoint is. With a `pool`, values too."""
     job = open_job(folder, options, open_files, Notes(quiet=True))
     result = prepare(job)
     # What the folder lacks, the repository may have.
     notes.add(each for each in job.notes.problems if each.code not in (Code.NO_CONFIG, Code.NO_TOKENIZER))
-    changes = [each for each in (result.config.changes if result.config else ()) if "dtype" not in each.path[-1]]
+    changes = [
+        each
+        for each in (result.config.changes if result.config else ())
+        if "dtype" not in each.path[-1] and not each.for_serving
+    ]
     match = result.resolved.match
     has_wrappers = job.stored_tensors.keys() != job.selection.named().keys() or (match and match.keys.prefix.removed)
     holds_lora = result.kind is Kind.MODEL and result.resolved.lora is not None
@@ -118,7 +126,24 @@ def _validate_as_it_is(
     if pool:
         read_through(result.tensors, pool)
         report_values(result, result.resolved, job, notes)
-    return result.summary
+    return result
+
+
+def _mended_for_serving(files: dict[str, bytes | Path], result: Result, notes: Notes) -> dict[str, bytes]:
+    """The small files that a conversion would change for the sake of engines and of transformers 4."""
+    is_config_changed = result.config is not None and any(change.for_serving for change in result.config.changes)
+    mended = {
+        name: file.contents
+        for name, file in result.assets.items()
+        if isinstance(file.contents, bytes)
+        and file.contents != files.get(name)
+        and (name != CONFIG or is_config_changed)
+    }
+    if mended:
+        notes.tell(
+            f"Sent {some(mended)} as a conversion would write that, so that every reader serves the model alike."
+        )
+    return mended
 
 
 def _push_files(

@@ -36,7 +36,8 @@ def apply_lora(weights: Weights, job: Job) -> tuple[Weights, Lora | None]:
             require_shared_rank(target)
     model = None
     if matcher := job.matcher(weights.config):
-        model = find_adapted_model(peft, settings, matcher, is_class_chosen="architectures" in options.fields_set)
+        is_class_chosen = "architectures" in options.fields_set
+        model = find_adapted_model(peft, settings, matcher, job.base_matcher, is_class_chosen=is_class_chosen)
 
     # The wrapper is what stands before a PeftModel's names, but not the model's own path to a part that PEFT was put
     # on.
@@ -55,6 +56,7 @@ def _merge(weights: Weights, lora: Lora, job: Job) -> tuple[Weights, Lora]:
     peft, settings, model, _ = lora
     config = weights.config
     is_other_class = config and config.class_name and model and model.architecture.name != config.class_name
+    is_other_class = is_other_class and model and not model.text_side
     is_quantized = peft.holds_base and bool(base_weights.packed_tensors(peft))
     has_trained_base = peft.holds_base and not is_quantized
     merge.refuse_unmergeable(peft, settings, has_trained_base=has_trained_base)

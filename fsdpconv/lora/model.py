@@ -12,6 +12,7 @@ from fsdpconv.matching.keys import Choice, KnownKeys, Prefix, map_published_keys
 from fsdpconv.matching.match import Hints
 from fsdpconv.matching.matcher import Matcher
 from fsdpconv.matching.sources import BaseHeaders
+from fsdpconv.matching.text_side import TextSide, find_text_side
 from fsdpconv.model.classes import task_of
 from fsdpconv.names.naming import translate
 from fsdpconv.names.rules import Table, Translation
@@ -22,9 +23,9 @@ _BARE = "FEATURE_EXTRACTION"
 
 
 def find_adapted_model(
-    peft: PeftTensors, settings: Settings, matcher: Matcher, *, is_class_chosen: bool
+    peft: PeftTensors, settings: Settings, matcher: Matcher, base: Matcher | None, *, is_class_chosen: bool
 ) -> AdaptedModel | None:
-    """Matches the weights that the adapter is for, and the whole tensors that come with it."""
+    """Matches the weights that the adapter is for, and the whole tensors that come with it. `base` is for --model."""
     tensors = {name: each for name, each in (peft.base | peft.saved).items() if name.endswith((".weight", ".bias"))}
     for module in peft.tokens:
         tensors.setdefault(f"{module}.weight", MetaTensor(F32, ()))
@@ -46,7 +47,8 @@ def find_adapted_model(
     forms = {
         n: used.get(n, each.published if has_old_names else each.memory) for n, each in enumerate(known_keys.forms)
     }
-    return AdaptedModel(known_keys, match.keys.prefix, forms, has_old_names, not isinstance(match.source, BaseHeaders))
+    is_ordered = not isinstance(match.source, BaseHeaders)
+    return AdaptedModel(known_keys, match.keys.prefix, forms, has_old_names, is_ordered, find_text_side(match, base))
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class AdaptedModel:
     """An adapter from transformers 4 has the published names, and one from 5 those in memory."""
     is_ordered: bool
     """Whether the tensors are known in the model's own order."""
+    text_side: TextSide | None
+    """If it is the language model of a multimodal base, opened in a class of its own."""
 
     @property
     def architecture(self) -> Architecture:
@@ -119,5 +123,6 @@ class AdaptedModel:
 
     def renamed(self, base: Tensors) -> Tensors:
         """A published model's weights, under the adapter's names."""
+        base = self.text_side.of_whole(base) if self.text_side else base
         naming = map_published_keys(base, self.known_keys).naming(self.forms, modernise=True)
         return self._to_adapter.translate(naming.to_published(base).tensors).tensors

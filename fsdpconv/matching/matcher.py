@@ -69,7 +69,7 @@ class Matcher:
         match = search.by_transformers(search.best)
         if match is None or (not search.is_exact(match) and self._may_be_a_custom_class(match)):
             return None if self.rejection() else search.by_headers()
-        if match.comparison.is_another_model:
+        if match.comparison.is_another_model or (hints.is_adapter and match.comparison.extra_keys):
             # One tower may have been trained alone, as AutoModelForCausalLM takes the text side of a multimodal model.
             towers = []
             for config in self.config.parts():

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from fsdpconv.matching import table
 from fsdpconv.matching.architecture import Architecture, Parameter
+from fsdpconv.matching.corrections import corrected
 from fsdpconv.matching.expansion import describe
 from fsdpconv.matching.tried import was_tried
 from fsdpconv.model import roles
@@ -45,7 +46,8 @@ class BuiltInTable:
 
     def describe(self, name: str, config: Config) -> Architecture | None:
         entry = table.entry(config.model_type)
-        return describe(entry, name, config.fields) if entry and name in self.classes(config) else None
+        described = describe(entry, name, config.fields) if entry and name in self.classes(config) else None
+        return described and corrected(described)
 
 
 class InstalledTransformers:
@@ -108,7 +110,7 @@ def _observed(name: str, config: Config, home: Folder | None) -> Architecture | 
     except BuildError as error:
         return error
     with quietly():
-        return observe(model, f"transformers {transformers.__version__}")
+        return corrected(observe(model, f"transformers {transformers.__version__}"))
 
 
 class InstalledDiffusers:

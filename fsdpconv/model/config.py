@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 
 from fsdpconv import jsonfile
 from fsdpconv.errors import UsageError
-from fsdpconv.model import families
+from fsdpconv.model import families, rope
 
 _TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
-_DTYPE_FIELDS = ("dtype", "torch_dtype")
+DTYPE_FIELDS = ("dtype", "torch_dtype")
 _FLOATS = {"float64", "float32", "float16", "bfloat16"}
 _LONGEST_SHOWN = 100
+_DEEPEST = 4
+UNSET = "unset"
 _TIE = "tie_word_embeddings"
-_INHERITED = (_TIE, *_DTYPE_FIELDS, "architectures", "transformers_version")
-
-_OF_THE_WHOLE = ("model_type", "architectures")
-_ROPE_OF_4 = ("rope_theta", "rope_scaling", "partial_rotary_factor")
+_INHERITED = (_TIE, *DTYPE_FIELDS, "architectures", "transformers_version")
 
 FieldPath = tuple[str, ...]
 
@@ -41,6 +40,8 @@ class Change(NamedTuple):
     path: FieldPath
     old: str
     new: str
+    for_serving: bool = False
+    """Whether it is for the sake of other readers than the transformers release that trained the model."""
 
     def __str__(self) -> str:
         return f"{'.'.join(self.path)}: {shorten(self.old, _LONGEST_SHOWN)} -> {shorten(self.new, _LONGEST_SHOWN)}"
@@ -101,6 +102,20 @@ class Config:
     def text(self) -> dict[str, Any]:
         return _section(self.fields, self.text_path)
 
+    def section(self, path: FieldPath) -> dict[str, Any]:
+        return _section(self.fields, path)
+
+    def sections(self, path: FieldPath = ()) -> Iterator[tuple[FieldPath, dict[str, Any]]]:
+        """The config itself, and that of each model inside it."""
+        yield path, (section := self.section(path))
+        for key, value in section.items():
+            if isinstance(value, dict) and ("model_type" in value or key.endswith("_config")) and len(path) < _DEEPEST:
+                yield from self.sections((*path, key))
+
+    def rope(self, path: FieldPath) -> dict[str, dict[str, Any]]:
+        """For each kind of layer. Where the config's two forms differ, the release that saved it has trained it."""
+        return rope.settings(self.section(path), by_4=self.is_saved_by_4)
+
     def number(self, *names: str) -> int | None:
         """The first of the language model's named sizes that the config states."""
         return next((self.text[name] for name in names if type(self.text.get(name)) is int), None)
@@ -120,7 +135,11 @@ class Config:
         match = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(.*)", str(self.fields.get("transformers_version")))
         return (*map(int, match.groups()[:3]), -1 if match[4] else 0) if match else None
 
-    def with_field(self, path: FieldPath, value: Any) -> Config:
+    @property
+    def is_saved_by_4(self) -> bool:
+        return self.stamp is not None and self.stamp[0] < 5
+
+    def with_field(self, path: FieldPath, value: Any, *, for_serving: bool = False) -> Config:
         """None removes the field."""
         *parents, name = path
         fields = section = deepcopy(self.fields)
@@ -128,50 +147,19 @@ class Config:
             if not isinstance(section.setdefault(key, {}), dict):
                 raise UsageError(f"{'.'.join(path)} cannot be set: {key} in config.json has no fields.")
             section = section[key]
-        old, new = jsonfile.inline(section[name]) if name in section else "unset", jsonfile.inline(value)
+        old, new = jsonfile.inline(section[name]) if name in section else UNSET, jsonfile.inline(value)
         if value is None:
             section.pop(name, None)
-            new = "unset"
+            new = UNSET
         else:
             section[name] = value
         if old == new:
             return self
-        return replace(self, fields=fields, changes=(*self.changes, Change(path, old, new)))
+        return replace(self, fields=fields, changes=(*self.changes, Change(path, old, new, for_serving)))
 
     def has_changed(self, *names: str) -> bool:
         """Whether a field with one of these names has been patched, in any section."""
         return any(change.path[-1] in names for change in self.changes)
-
-    def with_setting(self, setting: str) -> Config:
-        """One --set-config."""
-        path, value = parse_setting(setting)
-        old: Any = self.fields
-        for key in path:
-            old = old.get(key) if isinstance(old, dict) else None
-        if type(old) in (int, float, bool) and isinstance(value, str):
-            raise UsageError(f"--set-config {setting} gives text, where config.json has {jsonfile.inline(old)}.")
-        config = self.with_field(path, value)
-        if len(path) == 1 and path[0] in self.text and path[0] not in self.fields and path[0] not in _OF_THE_WHOLE:
-            # A multimodal model takes its language model's fields from that one's section.
-            config = config.with_field(path := (*self.text_path, *path), value)
-        elif len(path) == 1 and path[0] in _ROPE_OF_4 and "rope_parameters" in self.text:
-            config = config.with_field(path := (*self.text_path, *path), value)
-        return config._with_rope_of_5(path, value) if path[-1] in _ROPE_OF_4 else config
-
-    def _with_rope_of_5(self, path: FieldPath, value: Any) -> Config:
-        """Where a config has `rope_parameters`, transformers 5 does not heed the fields that 4 has for the same."""
-        section, name = path[:-1], path[-1]
-        rope = _section(self.fields, section).get("rope_parameters")
-        if not isinstance(rope, dict) or "rope_theta" not in rope:
-            return self
-        if name != "rope_scaling":
-            return self.with_field((*section, "rope_parameters", name), value)
-        kept = {key: rope[key] for key in _ROPE_OF_4 if key in rope}
-        scaling = value if isinstance(value, dict) else {"rope_type": "default"}
-        config = self.with_field((*section, "rope_parameters"), kept | scaling)
-        for key in kept:  # With `rope_scaling` there, it takes these from beside that.
-            config = config.with_field((*section, key), kept[key])
-        return config
 
     def parts(self) -> list[Config]:
         """Each nested model's config, as one of its own."""
@@ -231,7 +219,7 @@ class Config:
         config = self
         for path in sections:
             if (requested and not path) or _states_another_dtype(_section(config.fields, path), dtype):
-                for name in _DTYPE_FIELDS:
+                for name in DTYPE_FIELDS:
                     config = config.with_field((*path, name), dtype)
         return config
 
@@ -243,22 +231,5 @@ def _section(fields: dict[str, Any], path: FieldPath) -> dict[str, Any]:
 
 
 def _states_another_dtype(section: dict[str, Any], dtype: str) -> bool:
-    stated = {str(section[name]) for name in _DTYPE_FIELDS if section.get(name)}
+    stated = {str(section[name]) for name in DTYPE_FIELDS if section.get(name)}
     return bool(stated - {dtype}) and stated <= _FLOATS
-
-
-def parse_setting(setting: str) -> tuple[FieldPath, Any]:
-    """One --set-config. A word that is no JSON is taken as text, since shells eat quotes."""
-    key, separator, text = setting.partition("=")
-    path = tuple(key.strip().split("."))
-    if not separator or not all(path):
-        raise UsageError(f"--set-config takes KEY=JSON, such as text_config.vocab_size=32000, not {setting!r}.")
-    try:
-        return path, json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if re.fullmatch(r"[A-Za-z_][\w./-]*", text) and text not in ("True", "False", "None"):
-            return path, text
-        raise UsageError(
-            f"--set-config {key}: {text!r} is not JSON ({error}). Write true, false and null so, and put the whole "
-            "argument in single quotes if it has double ones."
-        ) from error

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fsdpconv.errors import parsing
+from fsdpconv.errors import DamagedError, parsing
 from fsdpconv.model.base_model import BaseModel
 from fsdpconv.model.config import Config
 from fsdpconv.readers.checkpoint import Checkpoint, nested
@@ -16,7 +16,7 @@ from fsdpconv.readers.finding.step_names import parse_step
 from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
 
-CONFIG = "config.json"
+CONFIG, TOKENIZER_SETTINGS = "config.json", "tokenizer_config.json"
 _DEEPEST = 4
 _HASH = re.compile(r"[0-9a-f]{30}")
 _DTYPE_MAP = "fqn_to_dtype_mapping.json"
@@ -79,6 +79,12 @@ class Folder:
     def read_json(self, name: str) -> dict[str, Any]:
         return (self.place / name).open().read_json()
 
+    def fields(self, name: str) -> dict[str, Any]:
+        """Empty for a JSON file that is absent, or does not parse. That is reported if it goes into the result."""
+        with suppress(DamagedError):
+            return self.read_json(name) if name in self.names else {}
+        return {}
+
 
 def search_path(candidate: Candidate, run_folders: Iterable[Place], base: BaseModel | None) -> list[Folder]:
     """The folders that may hold the config and the tokenizer, nearest to the weights first."""
@@ -96,6 +102,15 @@ def search_path(candidate: Candidate, run_folders: Iterable[Place], base: BaseMo
     for place in {place.identity(): place for place in (*places, *runs)}.values():
         folders.append(folder := Folder(place, str(place), True))
         folders += [Folder(place / name, str(place / name), True) for name in _SUBFOLDERS if name in folder.subfolders]
+        if (
+            place.name == "weights"
+            and candidate.sharded
+            and place.parent not in places
+            and (place.parent / "tokenizer").is_dir()
+        ):
+            folders.append(
+                Folder(place.parent / "tokenizer", str(place.parent / "tokenizer"), True)
+            )  # As NeMo RL saves.
     if base:
         folders.append(folder := Folder(base.folder, base.name, False, base))
         if OLD_TRANSFORMER_FOLDER in folder.subfolders:

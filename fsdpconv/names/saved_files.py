@@ -32,7 +32,7 @@ class SavedFiles:
         return next((folder.read_json(name) for folder in self.folders if name in folder.names), {})
 
     def yaml(self, name: str, section: str | None = None) -> dict[str, Any]:
-        """The plain values of one section of a YAML file, or of its top if it has no such section."""
+        """One section of a YAML file, or its top if it has no such section: plain values, and tables of those."""
         place = next((folder.place / name for folder in self.folders if folder.has(name)), None)
         if place is None:
             return {}
@@ -47,7 +47,12 @@ class SavedFiles:
             raise DamagedError(f"{place} is not valid YAML: {detail}. Correct it, or copy it again.") from error
         top = _with_merged_keys(document)
         fields = _with_merged_keys(top[section]) if section and isinstance(top.get(section), dict) else top
-        return {name: _typed(value) for name, value in fields.items() if is_plain(value)}
+        tables = {name: _with_merged_keys(value) for name, value in fields.items() if isinstance(value, dict)}
+        return _plain_values(fields) | {name: _plain_values(table) for name, table in tables.items()}
+
+
+def _plain_values(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: _typed(value) for name, value in fields.items() if is_plain(value)}
 
 
 def is_plain(value: Any) -> bool:

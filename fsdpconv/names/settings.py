@@ -12,10 +12,9 @@ from fsdpconv.model.config import Config
 from fsdpconv.names.trainer import Attention, SavedRun
 from fsdpconv.problems import Problem
 
-# What transformers takes where an old config has no rope_theta, or no epsilon.
-_DEFAULT_THETA = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "deepseek_v3"), 1e4)
-_DEFAULT_THETA["mixtral"] = 1e6
-_DEFAULT_EPSILON = dict.fromkeys(_DEFAULT_THETA, 1e-6) | {"mixtral": 1e-5}
+# What transformers takes where an old config has no epsilon.
+_DEFAULT_EPSILON = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "deepseek_v3"), 1e-6)
+_DEFAULT_EPSILON["mixtral"] = 1e-5
 _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon")
 
 
@@ -54,7 +53,6 @@ class Words(NamedTuple):
     heads: str
     groups: str = ""
     head_size: str = ""
-    theta: str = ""
     epsilon: str = ""
     tokens: str = ""
     """The vocabulary without its padding."""
@@ -70,7 +68,9 @@ def validate_settings(run: SavedRun, words: Words) -> None:
     for pair in sizes:
         if pair.differs:  # The tensors are cut by these, so there is no result to allow.
             raise DamagedError(str(pair.problem(config)))
-    report_differences(_rope_and_norms(settings, config, words), run)
+    field = next((name for name in _EPSILONS if name in config.fields), _EPSILONS[0])
+    stated = config.fields.get(field, _DEFAULT_EPSILON.get(config.model_type))
+    report_differences([Pair(words.epsilon, settings.get(words.epsilon), field, stated)], run)
 
 
 def report_differences(pairs: Iterable[Pair], run: SavedRun) -> None:
@@ -97,16 +97,3 @@ def _shape_of_attention(settings: Mapping[str, Any], config: Config, words: Word
         attention = Attention.of(config)
         yield Pair(words.groups, settings.get(words.groups), "num_key_value_heads", attention.groups)
         yield Pair(words.head_size, settings.get(words.head_size), "head_dim", attention.size)
-
-
-def _rope_and_norms(settings: Mapping[str, Any], config: Config, words: Words) -> Iterator[Pair]:
-    field = next((name for name in _EPSILONS if name in config.fields), _EPSILONS[0])
-    stated = config.fields.get(field, _DEFAULT_EPSILON.get(config.model_type))
-    yield Pair(words.epsilon, settings.get(words.epsilon), field, stated)
-    rope, theta = config.fields.get("rope_parameters"), settings.get(words.theta)
-    if isinstance(rope, dict) and "rope_theta" in rope:
-        yield Pair(words.theta, theta, "rope_parameters.rope_theta", rope["rope_theta"])
-    else:
-        yield Pair(
-            words.theta, theta, "rope_theta", config.fields.get("rope_theta", _DEFAULT_THETA.get(config.model_type))
-        )

@@ -4,9 +4,13 @@ from dataclasses import replace
 
 from fsdpconv.job import Job
 from fsdpconv.lora.merged import forget_factors
+from fsdpconv.matching.match import Match
+from fsdpconv.model import transformers4
+from fsdpconv.model.assets.file import Assets
 from fsdpconv.model.config import Config, Library
 from fsdpconv.pipeline.assets import gather_assets
 from fsdpconv.pipeline.casting import cast, main_dtype, too_large_for_fp16
+from fsdpconv.pipeline.prediction_layers import settle_prediction_layers
 from fsdpconv.pipeline.results import Resolved, Result
 from fsdpconv.pipeline.ties import drop_tied_copies
 from fsdpconv.pipeline.values import watch_values
@@ -17,14 +21,20 @@ from fsdpconv.weights import Kind, Summary, Weights
 
 def finish(weights: Weights, resolved: Resolved, summary: Summary, job: Job, *, as_state_dict: bool = False) -> Result:
     """A state dict has a tied tensor under all its names, and no other files."""
-    if weights.kind is Kind.MODEL and job.reads_weights and not as_state_dict:
+    is_folder = weights.kind is not Kind.TRAINING_STATE and not as_state_dict
+    if is_folder and weights.kind is Kind.MODEL:
+        weights = settle_prediction_layers(weights, resolved, job)
+    if is_folder and weights.kind is Kind.MODEL and job.reads_weights:
         weights = drop_tied_copies(weights, resolved, job)
     if job.options.dtype:
         weights = cast(weights, resolved, job.options.dtype, job)
     if weights.config and weights.kind in (Kind.MODEL, Kind.PEFT_STATE) and weights.config.library is not Library.OTHER:
         weights = replace(weights, config=_updated(weights.config, weights, job))
-    has_assets = weights.kind is not Kind.TRAINING_STATE and not as_state_dict
-    assets = gather_assets(weights, resolved, job) if has_assets else {}
+    if is_folder and weights.kind is Kind.MODEL and weights.config and weights.config.library is Library.TRANSFORMERS:
+        weights = replace(weights, config=_for_other_readers(weights.config, resolved.match, job))
+    assets: Assets = {}
+    if is_folder:
+        weights, assets = gather_assets(weights, resolved, job)
     if job.reads_weights or as_state_dict:
         weights = watch_values(weights)
     forget_factors()
@@ -49,3 +59,24 @@ def _updated(config: Config, weights: Weights, job: Job) -> Config:
         return config
     stored = main_dtype(weights.tensors)
     return config.with_dtype(stored.torch, requested=False) if stored else config
+
+
+def _for_other_readers(config: Config, match: Match | None, job: Job) -> Config:
+    if lost := transformers4.lost_on_4(config):
+        job.notes.tell(
+            f"transformers 4 has no form for this {some(lost)}, so only 5 is sure to run the model as trained."
+        )
+    # Engines know some classes only as they were first published, such as Kimi_K25 as KimiK25.
+    published = job.base_config.class_name if job.base_config else ""
+    if (
+        published.replace("_", "").lower() == config.class_name.replace("_", "").lower() != ""
+        and "architectures" not in job.options.fields_set
+    ):
+        config = config.with_field(("architectures",), [published, *config.architectures[1:]], for_serving=True)
+
+    architecture = match.architecture if match and match.architecture.head else None
+    is_tied = architecture.head in architecture.untied_as_in(config).ties if architecture else None
+    restated = transformers4.restated(config, is_tied=is_tied)
+    is_published = not config.beside_checkpoint or job.checkpoint.published
+    is_read_alike = transformers4.needed_changes(restated) == transformers4.needed_changes(config)
+    return config if is_published and is_read_alike and not job.options.set_config else restated

@@ -11,6 +11,7 @@ from fsdpconv.job import Job
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.folders import configs_in, embedded_config
 from fsdpconv.model.meta import build_model, quietly
+from fsdpconv.model.set_config import with_setting
 from fsdpconv.pipeline.damage import zeros
 from fsdpconv.readers.checkpoint import dotted
 from fsdpconv.tensors.lazy import spot_check
@@ -71,7 +72,7 @@ def read_config(job: Job) -> Config | None:
     for setting in job.options.set_config:
         if config is None:
             raise AmbiguousError("--set-config has no config.json to change. Name the base model with --model.")
-        config = config.with_setting(setting)
+        config = with_setting(config, setting)
     return config
 
 

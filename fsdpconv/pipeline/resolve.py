@@ -17,6 +17,7 @@ from fsdpconv.lora.apply import apply_lora
 from fsdpconv.matching.match import Hints, Match
 from fsdpconv.matching.matcher import Matcher
 from fsdpconv.matching.resizing import with_vocabulary_of
+from fsdpconv.matching.text_side import find_text_side, to_memory, whole_config
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.quantization import modules_with_codes
 from fsdpconv.names.naming import PUBLISHED, Naming
@@ -47,31 +48,43 @@ def resolve(weights: Weights, job: Job) -> tuple[Weights, Resolved]:
     naming = trainer_naming(patterns.left_out | weights.tensors, weights.config, job)
     if options.names == "hub" and weights.config:
         weights = _adjusted_for_trainer(weights, naming, patterns.left_out, job)
-    match = None
+    match, stored_naming, fills = None, naming, options.fill_missing
+    # A merge has given the base model's tensors the adapter's names, whatever file that was in.
+    is_from_base = lora is not None and not lora.tensors.holds_base
     if matcher := None if naming.obstacle or naming.caveat else job.matcher(weights.config):
-        # A merge has given the base model's tensors the adapter's names, whatever file that was in.
-        is_published = job.checkpoint.published and not (lora and not lora.tensors.holds_base)
-        match, naming = _find_class(matcher, weights, naming, patterns.left_out, is_published, job)
-    if matcher and match and match.is_of_a_tower:
+        is_published = job.checkpoint.published and not is_from_base
+        match, naming = _find_class(matcher, weights, naming, patterns.left_out, job, is_published, fills)
+    side = find_text_side(match, job.base_matcher) if match and options.names == "hub" else None
+    if side and matcher and match and job.base_config and (fills or is_from_base):
+        job.notes.tell(f"The tensors are those of {side.alone.name}, and go back into {side.whole.name}.")
+        weights = replace(weights, config=whole_config(side, matcher.config, job.base_config))
+        inside = stored_naming.then(to_memory(match.keys)).followed_by(side.rules)
+        matcher, fills = replace(matcher, config=weights.config or matcher.config), True
+        match, naming = _find_class(matcher, weights, inside, patterns.left_out, job, False, fills)
+    elif matcher and match and match.is_of_a_tower:
         job.notes.tell(f"The tensors are those of a part of {matcher.config.class_name}, so its config is that part's.")
         weights, matcher = replace(weights, config=match.config), replace(matcher, config=match.config)
+    if side and not fills:
+        job.notes.tell(f"The result is the language model alone. --fill-missing puts it back into {side.whole.name}.")
 
     resolved = Resolved(match, given_config=weights.config, naming=naming, stored_naming=naming, lora=lora)
     if options.names == "hub":
         weights = _published(weights, naming, match, job)
         patterns.publish_left_out(naming)
         resolved = replace(resolved, naming=PUBLISHED)
-    if options.fill_missing:
+    if fills:
         weights = fill_missing(
             weights, resolved, [glob for glob in options.exclude if glob not in patterns.exclude], job
         )
     weights = patterns.apply_to_published(weights, job.notes)
 
-    if matcher and match and (options.fill_missing or options.selects or options.rename):
+    if matcher and match and (fills or options.selects or options.rename):
         tensors, left_out = (
             resolved.naming.to_published(each).tensors for each in (weights.tensors, patterns.left_out)
         )
-        match = matcher.compare_again(tensors, _hints(weights, tensors, left_out, naming, matcher.config, job), match)
+        match = matcher.compare_again(
+            tensors, _hints(weights, tensors, left_out, naming, matcher.config, job, fills), match
+        )
     weights, modules = bring_modules_back(replace(weights, config=_config_for(weights, match, job)), modules)
     return weights, replace(resolved, match=match, left_out=patterns.left_out, modules=modules)
 
@@ -104,11 +117,11 @@ def _adjusted_for_trainer(weights: Weights, naming: Naming, left_out: Tensors, j
 
 
 def _find_class(
-    matcher: Matcher, weights: Weights, naming: Naming, left_out: Tensors, is_published: bool, job: Job
+    matcher: Matcher, weights: Weights, naming: Naming, left_out: Tensors, job: Job, is_published: bool, fills: bool
 ) -> tuple[Match | None, Naming]:
     """Also gives the trainer's `naming` followed by the class's rules, which together lead to the published names."""
     tensors = naming.to_published(weights.tensors).tensors
-    hints = _hints(weights, tensors, naming.to_published(left_out).tensors, naming, matcher.config, job)
+    hints = _hints(weights, tensors, naming.to_published(left_out).tensors, naming, matcher.config, job, fills)
     try:
         match = matcher.match(tensors, replace(hints, saved_by_transformers=is_published or naming.is_a_trainers))
     except AmbiguousError as error:
@@ -124,15 +137,18 @@ def _find_class(
     return match, naming.then(rules)
 
 
-def _hints(weights: Weights, tensors: Tensors, left_out: Tensors, naming: Naming, config: Config, job: Job) -> Hints:
+def _hints(
+    weights: Weights, tensors: Tensors, left_out: Tensors, naming: Naming, config: Config, job: Job, fills: bool
+) -> Hints:
+    """`fills` says whether missing tensors will be taken from the base model."""
     options = job.options
     # Rules make a tensor of each expert in a stack, which a few bytes of a file can claim millions of.
     experts = sum(math.prod(tensor.shape[:-2]) for name, tensor in tensors.items() if "experts" in name)
     limits.enforce(experts, limits.EXPERT_TENSORS, "experts' tensors", job.candidate)
     return Hints(
         keeps_bare_names=config.beside_checkpoint and not job.candidate.sharded,
-        expects_gaps=options.selects or options.fill_missing,
-        fills_gaps=options.fill_missing,
+        expects_gaps=options.selects or fills,
+        fills_gaps=fills,
         is_class_chosen=config.has_changed("architectures") or "architectures" in options.fields_set,
         quantized=modules_with_codes(tensors, is_stated=config.states_quantization),
         left_out=left_out,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from fsdpconv.codes import Code
 from fsdpconv.job import Job
 from fsdpconv.matching.architecture import Architecture, Parameter
+from fsdpconv.matching.corrections import has_square_experts
 from fsdpconv.matching.match import Match
 from fsdpconv.matching.matcher import is_encoder_alone, match_layout
 from fsdpconv.matching.resizing import with_vocabulary_of
@@ -235,6 +236,8 @@ def _tell_decisions(match: Match, weights: Weights, given: Config | None, job: J
         notes.tell(f"The tensors are those of {name}, and not of {given.class_name} as the config says.")
     if given and match.config.label_count != given.label_count:
         notes.tell("No tensor holds the names of the labels. --set-config can put them into id2label and label2id.")
+    if job.options.names == "hub" and has_square_experts(match.architecture):
+        notes.tell("Some stacks of experts are square, so no form suits both transformers 4 and 5.")
     if job.options.names == "hub" and match.architecture.unpublishable:
         notes.report(
             Code.FEW_LOADERS,

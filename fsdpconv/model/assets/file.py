@@ -18,6 +18,8 @@ class Asset(NamedTuple):
     origin: str
     foreign_target: str | None = None
     """For a link to what may be no such file at all, where it leads."""
+    differs_in: str = ""
+    """What it now says otherwise than the file that it was copied from, if that changes how the model is served."""
 
 
 Assets = dict[str, Asset]

@@ -1,31 +1,29 @@
-"""The tokenizer's files, and the chat template."""
+"""The tokenizer's files."""
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fsdpconv.codes import Code
-from fsdpconv.errors import DamagedError, parsing
+from fsdpconv.errors import parsing
+from fsdpconv.model.assets.chat_template import chat_templates, is_template_file
 from fsdpconv.model.assets.code import data_files, remote_code
-from fsdpconv.model.assets.file import Asset, Assets, copy_of
-from fsdpconv.model.folders import CONFIG, Folder
+from fsdpconv.model.assets.file import Assets, copy_of
+from fsdpconv.model.folders import CONFIG, TOKENIZER_SETTINGS, Folder
 from fsdpconv.notes import Notes
 from fsdpconv.text import some
 
-SETTINGS = "tokenizer_config.json"
-_SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
-_OTHER_SETTINGS = (_SPECIAL_TOKENS, _ADDED_TOKENS, "normalizer.json")
-_WHOLE = "tokenizer.json"
+SETTINGS = TOKENIZER_SETTINGS
+SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+_OTHER_SETTINGS = (SPECIAL_TOKENS, _ADDED_TOKENS, "normalizer.json")
+WHOLE = "tokenizer.json"
 # transformers, llama.cpp or mistral-common opens these, whatever the tokenizer's class is.
 _OF_ANY_CLASS = re.compile(r"tokenizer\.json|tekken\.json|tiktoken\.model|tokenizer\.model(\.v\d+)?")
 _BPE = {"vocab.json", "merges.txt"}
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
-_TEMPLATE = "chat_template.jinja"
-_TEMPLATE_FILES = (_TEMPLATE, "chat_template.json")
-TEMPLATE_FOLDER = "additional_chat_templates"
 TABLE = Path(__file__).parents[1] / "tokenizers.json"
 
 
@@ -47,20 +45,24 @@ def _is_setting(name: str) -> bool:
 
 def is_tokenizer_file(name: str) -> bool:
     """Whether some tokenizer opens a file of this very name, which may have a folder."""
-    is_template = name in _TEMPLATE_FILES or (name.startswith(f"{TEMPLATE_FOLDER}/") and name.endswith(".jinja"))
-    return is_template or _is_setting(name) or name in _declared_vocabularies() or bool(_OF_ANY_CLASS.fullmatch(name))
+    return (
+        is_template_file(name)
+        or _is_setting(name)
+        or name in _declared_vocabularies()
+        or bool(_OF_ANY_CLASS.fullmatch(name))
+    )
 
 
 def _vocabulary_in(folder: Folder, folders: list[Folder]) -> list[str]:
     """The files that this folder's tokenizer opens, besides its settings. Any of `folders` may have the config."""
-    settings, known = _fields(folder, SETTINGS), known_tokenizers()
-    config = next((fields for each in (folder, *folders) if "model_type" in (fields := _fields(each, CONFIG))), {})
+    settings, known = folder.fields(SETTINGS), known_tokenizers()
+    config = next((fields for each in (folder, *folders) if "model_type" in (fields := each.fields(CONFIG))), {})
     by_type = known["class_of"].get(str(config.get("model_type")))
     name = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or by_type).removesuffix("Fast")
     # A class that is not known may open any of them, but a vocab.txt alone shows no tokenizer.
     is_meant = SETTINGS in folder.names or (folders == [folder] and not folder.beside_checkpoint)
     opened = set(known["files"].get(name, _declared_vocabularies() if is_meant else ()))
-    if name in _GENERIC and _WHOLE in folder.names:
+    if name in _GENERIC and WHOLE in folder.names:
         opened = set()
     if name in known["files"] and opened >= _BPE and not set(folder.names) >= _BPE:
         opened -= _BPE  # One is of no use without the other.
@@ -79,7 +81,7 @@ def _vocabulary_in(folder: Folder, folders: list[Folder]) -> list[str]:
 
 def lacks_vocabulary(home: Folder, folders: list[Folder]) -> bool:
     """transformers 5 loads such a tokenizer without an error, and it encodes every text as nothing."""
-    settings = _fields(home, SETTINGS)
+    settings = home.fields(SETTINGS)
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     needs_one = name in _GENERIC or name in known_tokenizers()["files"]  # ByT5's has none.
     return needs_one and not settings.get("auto_map") and not _vocabulary_in(home, folders)
@@ -99,7 +101,7 @@ def tokenizer_home(folders: list[Folder]) -> Folder | None:
 def tokenizer_files(folders: list[Folder], notes: Notes) -> Assets:
     home = tokenizer_home(folders)
     if home is None:
-        return _chat_templates(folders, None)
+        return chat_templates(folders, None)
     files = {name: copy_of(name, home) for name in own_files(home, folders)}
     run = next((folder for folder in folders[: folders.index(home)] if any(map(_is_setting, folder.names))), None)
     if run and (lost := _tokens_named_in(run) - _tokens_named_in(home)) and (lost := lost - _tokens_in(home).keys()):
@@ -111,27 +113,20 @@ def tokenizer_files(folders: list[Folder], notes: Notes) -> Assets:
         )
     elif run and SETTINGS in run.names:
         notes.tell(f"{run.label} has tokenizer settings but no vocabulary, so that is from {home.label}.")
-        files = {name: file for name, file in files.items() if name != _SPECIAL_TOKENS}
+        files = {name: file for name, file in files.items() if name != SPECIAL_TOKENS}
         files |= {name: copy_of(name, run) for name in run.names if _is_setting(name)}
         home = run
     elif SETTINGS not in home.names:  # Only tokenizer.json was saved, which does not say what the special tokens are.
         further = next((each for each in folders[folders.index(home) :] if SETTINGS in each.names), None)
-        if further and _WHOLE in further.names and _has_same_added_tokens(home, further):
+        if further and WHOLE in further.names and _has_same_added_tokens(home, further):
             files = {name: copy_of(name, further) for name in further.names if _is_setting(name)} | files
-    return files | _chat_templates(folders, home)
-
-
-def _fields(folder: Folder, name: str) -> dict[str, Any]:
-    """Empty for a file that is absent, or does not parse. That is reported if it goes into the result."""
-    with suppress(DamagedError):
-        return folder.read_json(name) if name in folder.names else {}
-    return {}
+    return files | chat_templates(folders, home)
 
 
 def _tokens_named_in(folder: Folder) -> set[str]:
     """The special and added tokens in a tokenizer's settings."""
-    found = set(_fields(folder, _ADDED_TOKENS))
-    for fields in (_fields(folder, SETTINGS), _fields(folder, _SPECIAL_TOKENS)):
+    found = set(folder.fields(_ADDED_TOKENS))
+    for fields in (folder.fields(SETTINGS), folder.fields(SPECIAL_TOKENS)):
         pending = [value for name, value in fields.items() if name.endswith(("_token", "_tokens", "_tokens_decoder"))]
         while pending:
             value = pending.pop()
@@ -150,59 +145,38 @@ def _has_same_added_tokens(home: Folder, other: Folder) -> bool:
     return all(token in ours and ours[token] == theirs.get(token) for token in _tokens_named_in(other))
 
 
-def _template_files(folder: Folder) -> list[str]:
-    further = folder.files_under(TEMPLATE_FOLDER) if TEMPLATE_FOLDER in folder.subfolders else []
-    return [name for name in _TEMPLATE_FILES if name in folder.names] + [n for n in further if n.endswith(".jinja")]
-
-
-def _chat_templates(folders: list[Folder], home: Folder | None) -> Assets:
-    """The nearest template is the one that the model was trained with, whichever folder the tokenizer is from."""
-    for position, folder in enumerate(folders):
-        if names := _template_files(folder):
-            return {name: copy_of(name, folder) for name in names}
-        inline = _fields(folder, SETTINGS).get("chat_template")
-        if inline:
-            # A tokenizer reads it where it is. A processor needs a file, and had one if a further folder has.
-            is_enough = folder is home and not any(map(_template_files, folders[position + 1 :]))
-            return {} if is_enough else _as_files(inline, folder.label)
-    return {}
-
-
-def _as_files(inline: object, origin: str) -> Assets:
-    """tokenizer_config.json holds one template, or a list of named ones."""
-    entries = inline if isinstance(inline, list) else [{"name": "default", "template": inline}]
-    files = {}
-    for entry in entries:
-        name, text = (entry.get("name"), entry.get("template")) if isinstance(entry, dict) else (None, None)
-        if isinstance(text, str) and isinstance(name, str) and re.fullmatch(r"[\w-]+", name):
-            path = _TEMPLATE if name == "default" else f"{TEMPLATE_FOLDER}/{name}.jinja"
-            files[path] = Asset(text.encode(errors="replace"), origin)
-    return files
-
-
 def _tokens_in(folder: Folder) -> dict[str, int]:
-    """Each token's id, where a file of text tells; otherwise empty. A large vocabulary is slow to parse."""
-    whole = _fields(folder, _WHOLE)
-    vocabulary = whole["model"].get("vocab") if isinstance(whole.get("model"), dict) else _fields(folder, "vocab.json")
-    if not vocabulary and "vocab.txt" in folder.names:
-        vocabulary = [[line] for line in folder.read("vocab.txt").decode(errors="replace").split("\n") if line]
-    with parsing(f"The tokenizer in {folder.label}"):
+    return token_ids(folder.fields, folder.read("vocab.txt") if "vocab.txt" in folder.names else b"", folder.label)
+
+
+def token_ids(fields_of: Callable[[str], dict[str, Any]], lines: bytes, where: str) -> dict[str, int]:
+    """Each token's id, where a file of text tells; otherwise empty. `lines` are those of a vocab.txt."""
+    whole = fields_of(WHOLE)
+    vocabulary = whole["model"].get("vocab") if isinstance(whole.get("model"), dict) else fields_of("vocab.json")
+    vocabulary = vocabulary or [[line] for line in lines.decode(errors="replace").split("\n") if line]
+    with parsing(f"The tokenizer in {where}"):
         if isinstance(vocabulary, list):  # A Unigram model lists each token with its score.
             vocabulary = {entry[0]: number for number, entry in enumerate(vocabulary)}
         added = {entry["content"]: entry["id"] for entry in whole.get("added_tokens") or ()}
-        tokens = vocabulary | _fields(folder, _ADDED_TOKENS) | added if vocabulary else {}
+        tokens = vocabulary | fields_of(_ADDED_TOKENS) | added if vocabulary else {}
     return {token: number for token, number in tokens.items() if type(number) is int}
 
 
-def end_token(folder: Folder) -> str | None:
-    token = _fields(folder, SETTINGS).get("eos_token")
+def added_token_ids(fields_of: Callable[[str], dict[str, Any]], where: str) -> dict[str, int]:
+    """Special tokens are among these, which are known even where the vocabulary is SentencePiece's or tiktoken's."""
+    with parsing(f"The tokenizer in {where}"):
+        decoder = fields_of(SETTINGS).get("added_tokens_decoder") or {}
+        added = {entry["content"]: entry["id"] for entry in fields_of(WHOLE).get("added_tokens") or ()}
+        return fields_of(_ADDED_TOKENS) | {entry["content"]: int(number) for number, entry in decoder.items()} | added
+
+
+def end_token(fields_of: Callable[[str], dict[str, Any]]) -> str | None:
+    """special_tokens_map.json overrules the settings, unless those list the added tokens."""
+    settings = fields_of(SETTINGS)
+    overruling = None if "added_tokens_decoder" in settings else fields_of(SPECIAL_TOKENS).get("eos_token")
+    token = overruling or settings.get("eos_token")
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
-
-
-def end_token_id(folder: Folder) -> int | None:
-    text = end_token(folder)
-    return _tokens_in(folder).get(text) if text else None
 
 
 def token_count(folder: Folder) -> int | None:

@@ -5,7 +5,6 @@ import re
 from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Join, Op
 from fsdpconv.names.rules import Rule, rule
-from fsdpconv.names.settings import Words, validate_settings
 from fsdpconv.names.trainer import (
     LLAMA_ENDS,
     Attention,
@@ -16,6 +15,7 @@ from fsdpconv.names.trainer import (
     vocabulary,
     without_padding,
 )
+from fsdpconv.names.trainers.litgpt_settings import validate_against_config
 
 _EMBEDDING = "transformer.wte"
 # Whether the rows go group by group, as they did in the module's old name, up to release 0.5.4.
@@ -58,7 +58,7 @@ _PUBLISHED_FUSED = {
 
 
 def _rules(run: SavedRun) -> list[Rule]:
-    validate_settings(run, Words("n_head", "n_query_groups", "head_size", "rope_base", "norm_eps", "vocab_size"))
+    validate_against_config(run)
     config = run.config
     names = _LAYERS[config.model_type]
     if config.fields.get("new_decoder_architecture") and config.number("num_ln_in_parallel_attn") != 1:

@@ -7,6 +7,7 @@ from typing import Any
 from fsdpconv.containers.torch_file import open_torch_file
 from fsdpconv.containers.unpickler import Record
 from fsdpconv.model.config import Config
+from fsdpconv.names.attention_settings import UNSCALED, Setting, compare_scaling, compare_theta, yarn_gain
 from fsdpconv.names.saved_files import SavedFiles, is_plain
 from fsdpconv.names.settings import Pair, Words, report_differences, unsupported, validate_settings
 from fsdpconv.names.trainer import Attention, SavedRun
@@ -48,11 +49,13 @@ def validate_against_config(run: SavedRun) -> None:
     # Without that flag, num_query_groups has a default of 1 that is not used.
     groups = "num_query_groups" if settings.get("group_query_attention", True) else "num_attention_heads"
     epsilon = "norm_epsilon" if "norm_epsilon" in settings else "layernorm_epsilon"
-    validate_settings(run, Words("num_attention_heads", groups, "kv_channels", "rotary_base", epsilon, "vocab_size"))
+    validate_settings(run, Words("num_attention_heads", groups, "kv_channels", epsilon, "vocab_size"))
     report_differences(_layers(settings, config), run)
     if config.model_type in _ROUTERS and (settings.get("num_experts") or settings.get("num_moe_experts")):
         report_differences(_router(settings, config), run)
-    _hold_rope_scaling(run)
+    compare_theta(run, Setting("rotary_base", settings.get("rotary_base")))
+    if scaling := _latent_scaling(settings) if settings.get("multi_latent_attention") else _rope_scaling(settings):
+        compare_scaling(run, scaling)
 
 
 def _support(settings: Settings, config: Config) -> Iterator[tuple[str, bool]]:
@@ -132,34 +135,42 @@ def _routing(settings: Settings, scoring: str, stated: dict[str, Any]) -> Iterat
         yield "moe_router_group_topk", "topk_group", chosen or 1
 
 
-def _hold_rope_scaling(run: SavedRun) -> None:
-    fields = run.config.fields
-    field = "rope_parameters" if isinstance(fields.get("rope_parameters"), dict) else "rope_scaling"
-    stated = fields[field] if isinstance(fields.get(field), dict) else {}
-    kind = stated.get("rope_type") or stated.get("type") or "default"
-    unscaled = ("use_rope_scaling", {"rope_type": "default"}) if run.settings.get("use_rope_scaling") is False else None
-    if scaling := _rope_scaling(run.settings) or unscaled:
-        setting, trained = scaling
-        if kind != trained["rope_type"] or (kind != "default" and stated.get("factor") != trained["factor"]):
-            theta = {"rope_theta": stated["rope_theta"]} if "rope_theta" in stated else {}
-            run.problems.append(
-                Pair(setting, run.settings[setting], field, stated, trained | theta).problem(run.config)
-            )
-
-
-def _rope_scaling(settings: Settings) -> tuple[str, dict[str, Any]] | None:
-    """The setting that switches it on, and the same in transformers' terms."""
+def _rope_scaling(settings: Settings) -> Setting | None:
+    """None where the settings do not say."""
     if settings.get("use_rope_scaling"):
         bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-        return "use_rope_scaling", {"rope_type": "llama3", "factor": settings.get("rope_scaling_factor", 8.0)} | bands
+        factor = settings.get("rope_scaling_factor", 8.0)
+        return Setting("use_rope_scaling", True, {"rope_type": "llama3", "factor": factor} | bands)
     if factor := settings.get("rotary_seq_len_interpolation_factor"):
-        return "rotary_seq_len_interpolation_factor", {"rope_type": "linear", "factor": factor}
-    factor = settings.get("rotary_scaling_factor")
-    if settings.get("multi_latent_attention") and settings.get("rope_type") == "yarn" and factor not in (None, 1):
-        defaults = {"original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0}
-        yarn = {name: settings.get(name, default) for name, default in (defaults | {"mscale_all_dim": 0.0}).items()}
-        return "rope_type", {"rope_type": "yarn", "factor": factor} | yarn
-    return None
+        return Setting("rotary_seq_len_interpolation_factor", factor, {"rope_type": "linear", "factor": factor})
+    return Setting("use_rope_scaling", False, UNSCALED) if settings.get("use_rope_scaling") is False else None
+
+
+def _latent_scaling(settings: Settings) -> Setting | None:
+    """Latent attention has its own RoPE, which is YaRN unless the run says otherwise."""
+    factor, kind = settings.get("rotary_scaling_factor"), settings.get("rope_type") or "yarn"
+    if not isinstance(factor, int | float):
+        return Setting("rope_type", kind, UNSCALED) if kind == "rope" else None
+    defaults = {
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.0,
+    }
+    yarn = {
+        name: settings[name] if type(settings.get(name)) in (int, float) else each for name, each in defaults.items()
+    }
+    on_softmax = yarn_gain(factor, yarn["mscale_all_dim"])
+    if kind != "yarn" and on_softmax != 1:  # Megatron scales the softmax even so, and transformers only under YaRN.
+        raise unsupported("mscale_all_dim", f"{yarn['mscale_all_dim']} without YaRN")
+    if kind != "yarn" or factor == 1:
+        return Setting("rope_type", kind, UNSCALED) if kind != "yarn" else Setting("rotary_scaling_factor", 1, UNSCALED)
+    meaning = {"rope_type": "yarn", "factor": float(factor)} | yarn
+    if yarn["mscale"] != 1 and not (yarn["mscale"] and on_softmax != 1):  # transformers heeds only both together.
+        meaning["attention_factor"] = yarn_gain(factor, yarn["mscale"]) / on_softmax
+    shown = ", ".join(f"{name}={value}" for name, value in ({"rotary_scaling_factor": factor} | yarn).items())
+    return Setting("rope_type", f"yarn with {shown}", meaning)
 
 
 def stored_settings(files: SavedFiles) -> Settings:

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from fsdpconv.names.attention_settings import Setting, compare_theta
 from fsdpconv.names.rules import Rule
 from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, validate_settings
@@ -31,7 +32,8 @@ def top(run: SavedRun, *heads: str) -> list[Rule]:
 
 
 def _rules(run: SavedRun) -> list[Rule]:
-    validate_settings(run, Words("n_heads", "n_kv_heads", "head_dim", "rope_theta", "norm_eps"))
+    validate_settings(run, Words("n_heads", "n_kv_heads", "head_dim", "norm_eps"))
+    compare_theta(run, Setting("rope_theta", run.settings.get("rope_theta")))
     attention = Attention.of(run.config).apart((f"attention.w{letter}" for letter in "qkv"), paired=True)
     return [*top(run, "output", _TIED_HEAD), *layers("layers", LAYER + attention)]
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Collection
 
+from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, OutputError
 from fsdpconv.job import Job
 from fsdpconv.lora.settings import DIFFUSERS_FILE
 from fsdpconv.model import diffusers
 from fsdpconv.model.assets.collection import is_asset
 from fsdpconv.model.folders import CONFIG
+from fsdpconv.model.transformers4 import needed_changes
 from fsdpconv.pipeline.results import Result
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
 from fsdpconv.weights import Kind
 from fsdpconv.writers.layouts.diffusers import DIFFUSERS
-from fsdpconv.writers.layouts.layout import ADAPTER_CONFIG, ENTRY_POINTS, is_weight_file
+from fsdpconv.writers.layouts.layout import ADAPTER_CONFIG, ENTRY_POINTS, in_mistrals_format, is_weight_file
 from fsdpconv.writers.layouts.other_library import OTHER_LIBRARY
 from fsdpconv.writers.layouts.peft import PEFT
 from fsdpconv.writers.layouts.transformers import TRANSFORMERS
@@ -38,19 +40,30 @@ def plan_folder(result: Result, job: Job, max_shard_size: int, out: Place | None
     files += [PlannedFile(name, [file.contents], origin=file.origin) for name, file in result.assets.items()]
     # Beside old .bin files, the new config alone would make a folder that loads.
     has_old_pickles = any("pytorch_model" in name and ".bin" in name for name in existing)
-    return Plan(files, (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS, _is_of_the_older_model)
+    mistrals = in_mistrals_format(existing)
 
+    def is_of_the_older_model(name: str) -> bool:
+        return is_weight_file(name) or is_asset(name) or name in mistrals
 
-def _is_of_the_older_model(name: str) -> bool:
-    return is_weight_file(name) or is_asset(name)
+    return Plan(files, (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS, is_of_the_older_model)
 
 
 def _into_own_folder(files: list[PlannedFile], result: Result, job: Job, out: Place, existing: Collection[str]) -> Plan:
     """A conversion into the source's own folder only adds weight files."""
-    if result.config and result.config.changes:
+    needed = needed_changes(result.config) if result.config else []
+    if changes := [change for change in needed if not change.for_serving]:
         raise OutputError(
             f"Converting {out} into its own folder would have to change its config.json "
-            f"({some(result.config.changes, 2)}), and a source is never changed. Choose another OUT."
+            f"({some(changes, 2)}), and a source is never changed. Choose another OUT."
+        )
+    # Without `torch_dtype`, a reader takes the dtype of the weights.
+    unsaid = [f"config.json ({change})" for change in needed if change.path[-1] != "torch_dtype"]
+    if unsaid := unsaid + [f"{name} ({file.differs_in})" for name, file in result.assets.items() if file.differs_in]:
+        job.notes.report(
+            Code.SETTINGS,
+            f"Not every reader would serve {out} as it was trained without a change to {some(unsaid, 2)}, and a source "
+            "is never changed.",
+            "Choose another OUT.",
         )
     job.notes.tell("OUT is the source's own folder, so only weight files are added.")
     spared = {ADAPTER_CONFIG, DIFFUSERS_FILE}.intersection(existing) if result.kind is Kind.ADAPTER else set()

@@ -1,7 +1,7 @@
 """What a layout is, and the file names that the libraries share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from fsdpconv.job import Job
@@ -20,6 +20,7 @@ ENTRY_POINTS = (SINGLE, DIFFUSERS_SINGLE, ADAPTER, DIFFUSERS_FILE, INDEX, DIFFUS
 _SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
 # With variants such as diffusion_pytorch_model.fp16.safetensors, which many scripts ask for first.
 _DIFFUSERS_WEIGHTS = re.compile(rf"{DIFFUSERS_STEM}[\w.-]*\.safetensors(\.index(\.\w+)?\.json)?")
+_MISTRALS_WEIGHTS = re.compile(r"consolidated.*\.safetensors(\.index\.json)?")
 
 
 class Layout(NamedTuple):
@@ -28,6 +29,12 @@ class Layout(NamedTuple):
     applies: Callable[[Result], bool]
     weight_files: Callable[[Result, Job, int], list[PlannedFile]]
     """The weights, and what describes them, in shards of at most the given size where the library allows."""
+
+
+def in_mistrals_format(names: Collection[str]) -> list[str]:
+    """vLLM prefers these weights to ours, and their params.json to config.json."""
+    weights = [name for name in names if _MISTRALS_WEIGHTS.fullmatch(name)]
+    return [*weights, "params.json"] if weights and "params.json" in names else weights
 
 
 def is_weight_file(name: str) -> bool:

@@ -9,7 +9,7 @@ from fsdpconv.model.assets.tokenizer import is_tokenizer_file
 from fsdpconv.model.folders import CONFIG
 from fsdpconv.notes import Notes
 from fsdpconv.text import some
-from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, is_weight_file
+from fsdpconv.writers.layouts.layout import ADAPTER, ADAPTER_CONFIG, in_mistrals_format, is_weight_file
 
 _OF_AN_ADAPTER = (ADAPTER, ADAPTER_CONFIG, DIFFUSERS_FILE)
 
@@ -20,8 +20,10 @@ def stale_files(existing: Collection[str], new: Collection[str], notes: Notes) -
     is_adapter = all(name in _OF_AN_ADAPTER for name in new if is_weight_file(name))
     has_tokenizer = any(is_tokenizer_file(name) and "template" not in name for name in new)
 
+    mistrals = in_mistrals_format(old)
+
     def is_replaced(name: str) -> bool:
-        if is_weight_file(name):  # A stale model.safetensors would silently override the new index.
+        if is_weight_file(name) or name in mistrals:  # A stale model.safetensors would silently override the new index.
             return not is_adapter or name in _OF_AN_ADAPTER
         if is_tokenizer_file(name):
             return has_tokenizer and not is_adapter
@@ -29,7 +31,7 @@ def stale_files(existing: Collection[str], new: Collection[str], notes: Notes) -
 
     stale = list(filter(is_replaced, old))
     kept = [name for name in old if name not in stale]
-    if model := [name for name in kept if is_weight_file(name)]:
+    if model := [name for name in kept if is_weight_file(name) or name in mistrals]:
         notes.report(
             Code.OLDER_MODEL,
             f"The repository holds a whole model ({some(model, 2)}), and from_pretrained would put the adapter on top "

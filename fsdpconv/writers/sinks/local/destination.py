@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import OutputError
-from fsdpconv.model.assets.tokenizer import TEMPLATE_FOLDER
+from fsdpconv.model.assets.chat_template import TEMPLATE_FOLDER
 from fsdpconv.readers.finding.search import holds_shards
 from fsdpconv.readers.series.file_names import names_a_rank
 from fsdpconv.storage.open_files import OpenFiles

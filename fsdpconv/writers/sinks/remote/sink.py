@@ -19,8 +19,8 @@ from functools import partial
 from zlib_ng.zlib_ng import crc32
 
 from fsdpconv.errors import DamagedError, OutputError, UnsupportedError
+from fsdpconv.model.assets.chat_template import TEMPLATE_FOLDER
 from fsdpconv.model.assets.collection import is_asset
-from fsdpconv.model.assets.tokenizer import TEMPLATE_FOLDER
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
 from fsdpconv.writers.layouts.layout import ENTRY_POINTS, is_weight_file

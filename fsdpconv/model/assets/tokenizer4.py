@@ -1,0 +1,42 @@
+"""Makes the tokenizer_config.json that transformers 5 has saved give the same ids and special tokens in 4."""
+
+from typing import Any
+
+_ONLY_IN_5 = ("TokenizersBackend", "PythonBackend")
+# In 4 these classes build their post-processor anew, from flags that 5 does not save.
+_ADDING_BY_FLAGS = ("Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX")
+
+
+def for_both_releases(settings: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
+    """`whole` is tokenizer.json. What 4 has saved comes back as it is."""
+    name, extra = settings.get("tokenizer_class"), settings.get("extra_special_tokens")
+    if not ("backend" in settings or name in _ONLY_IN_5 or isinstance(extra, list)):
+        return settings
+    settings = dict(settings)
+    if name in _ONLY_IN_5 and whole:
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        # 4 would add token_type_ids, which generate() refuses.
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+
+    # In 4, `extra_special_tokens` holds those with names of their own, such as `image_token`.
+    if isinstance(extra, list):
+        del settings["extra_special_tokens"]
+        settings |= {"additional_special_tokens": extra} if extra else {}
+    if named := settings.get("model_specific_special_tokens"):
+        settings.setdefault("extra_special_tokens", named)
+
+    kind = str(name).removesuffix("Fast").removesuffix("Tokenizer")
+    if whole and kind in _ADDING_BY_FLAGS:
+        pieces = _around_a_text(whole.get("post_processor"))
+        settings.setdefault("add_bos_token", bool(pieces) and "SpecialToken" in pieces[0])
+        settings.setdefault("add_eos_token", bool(pieces) and "SpecialToken" in pieces[-1])
+    return settings
+
+
+def _around_a_text(processor: Any) -> list[dict[str, Any]]:
+    """The pieces of the post-processor's template: special tokens, and the text."""
+    if not isinstance(processor, dict):
+        return []
+    steps = processor.get("processors") or [processor]
+    pieces: Any = next((step["single"] for step in steps if isinstance(step, dict) and "single" in step), [])
+    return [piece for piece in pieces if isinstance(piece, dict)] if isinstance(pieces, list) else []

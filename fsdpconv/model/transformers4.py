@@ -1,0 +1,145 @@
+"""Makes a config mean the same to transformers 4 as to 5, and to the engines that read it through either.
+
+4 takes its own default, without a word, for whatever 5 has saved under a new name. scripts/sweep_configs.py tries
+every architecture that both know.
+"""
+
+import json
+from typing import Any
+
+from fsdpconv.model import families, rope
+from fsdpconv.model.config import UNSET, Change, Config, FieldPath
+from fsdpconv.model.rope import Fields
+
+_TIE = "tie_word_embeddings"
+_WITH_FURTHER_TIES = ("ForMaskedLM", "ForConditionalGeneration", "MTModel")
+_LAYER_TYPES_OF_4 = {"granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}}
+
+
+def restated(config: Config, *, is_tied: bool | None) -> Config:
+    """With each setting in both forms. `is_tied` says whether the class ties its head, where that is known."""
+    changed = config
+    for path, section in config.sections():
+        wanted = _in_both_forms(config, path) | _of_single_models(section)
+        # 5 may tie a multimodal model's head by the top of its config. 4 goes by the language model's section.
+        if path and path == config.text_path and is_tied is not None and _is_saved_by_5(config):
+            wanted |= {_TIE: is_tied} if _taken_by_4(section, _TIE) not in (None, is_tied) else {}
+        for name, value in wanted.items():
+            if section.get(name) != value:
+                changed = changed.with_field((*path, name), value, for_serving=True)
+    return changed
+
+
+def needed_changes(config: Config) -> list[Change]:
+    """Those without which some reader would take another value."""
+
+    def is_needed(change: Change) -> bool:
+        *path, name = change.path
+        if not change.for_serving or change.old != UNSET:
+            return True
+        return bool(_taken_by_4(config.section(tuple(path)) | {name: None}, name) != json.loads(change.new))
+
+    return list(filter(is_needed, config.changes))
+
+
+def lost_on_4(config: Config) -> list[str]:
+    """The fields that change the outputs, and that 4 has no form for."""
+    if not families.is_known_to_4(config.model_type) or not _is_saved_by_5(config):
+        return []
+    lost = []
+    for path, section in config.sections():
+        only_in_5 = families.defaults_only_in_5(str(section.get("model_type")))
+        names = [name for name, default in only_in_5.items() if _untagged(section.get(name, default)) != default]
+        if section.get(rope.PARAMETERS) and not _has_rope_in_4(section, config.rope(path)):
+            names.append(rope.PARAMETERS)
+        if _is_modernbert(section) and section.get("layer_types") and _global_every(section) is None:
+            names.append("layer_types")
+        lost += [".".join((*path, name)) for name in names]
+
+    # In T5's family, 4 scales the head's input just where the head is tied.
+    if config.states_untied:
+        lost = [name for name in lost if name != "scale_decoder_outputs"]
+    # In encoders and encoder-decoders, 5 lets the flag untie more than the head: its bias, or the two embeddings.
+    unties_more = config.class_name.endswith(_WITH_FURTHER_TIES) and not config.text_path
+    is_run_untied = config.original.get(_TIE) is False and families.is_tied_by_default(config.model_type)
+    if (unties_more and is_run_untied and not config.model_type.endswith("t5")) or (
+        config.model_type == "mt5" and not config.states_untied
+    ):
+        lost.append(_TIE)
+    return lost
+
+
+def _is_saved_by_5(config: Config) -> bool:
+    return not config.is_saved_by_4 and (config.stamp is not None or rope.PARAMETERS in config.text)
+
+
+def _taken_by_4(section: Fields, name: str) -> Any:
+    defaults = {"torch_dtype": "float32"} | families.defaults_in_4(str(section.get("model_type")))
+    return defaults.get(name) if section.get(name) is None else section[name]
+
+
+def _in_both_forms(config: Config, path: FieldPath) -> Fields:
+    section = config.section(path)
+    model_type = str(section.get("model_type"))
+    is_known, defaults = families.is_known_to_4(model_type), families.defaults_in_4(model_type)
+    # 4 writes and reads infinity bare.
+    wanted = {name: _untagged(value) for name, value in section.items() if is_known and isinstance(value, list)}
+    if dtype := section.get("dtype"):
+        wanted["torch_dtype"] = dtype
+    for new, old in families.names_in_4(model_type).items():
+        if new in section and old not in section:  # If both are there, both releases take the old one.
+            wanted[old] = section[new]
+    if not section.get(rope.PARAMETERS):
+        return wanted
+
+    ropes = config.rope(path)
+    if config.is_saved_by_4:
+        wanted |= rope.in_form_of_5(section, ropes)
+    # A model that 4 has no class for gains nothing, unless its own code reads the older form.
+    if rope.FIELDS_OF_4 & (defaults | section).keys() or (not is_known and "auto_map" in config.fields):
+        wanted |= rope.in_form_of_4(section, ropes)
+    if is_known and rope.PARTIAL not in defaults | section:  # 5 ignores it for such a model, and 4 would not.
+        wanted.pop(rope.PARTIAL, None)
+    return wanted
+
+
+def _has_rope_in_4(section: Fields, ropes: dict[str, Fields]) -> bool:
+    model_type = str(section.get("model_type"))
+    if families.is_known_to_4(model_type) and not rope.FIELDS_OF_4 & families.defaults_in_4(model_type).keys():
+        # Some vision towers have the base in their code.
+        return model_type == "dbrx" or all(each.get(rope.THETA) in (None, 10_000) for each in ropes.values())
+    return rope.has_form_of_4(section, ropes) and rope.has_scaling_in_4(section, ropes)
+
+
+def _of_single_models(section: Fields) -> Fields:
+    model_type, layer_types = section.get("model_type"), section.get("layer_types")
+    if model_type in _LAYER_TYPES_OF_4 and isinstance(layer_types, list):  # 5 reads the old words too.
+        return {"layer_types": [_LAYER_TYPES_OF_4[model_type].get(str(kind), kind) for kind in layer_types]}
+    if _is_modernbert(section) and (every := _global_every(section)):
+        return {"global_attn_every_n_layers": every}
+    if model_type == "dbrx" and isinstance(attention := section.get("attn_config"), dict):
+        theta = rope.settings(section, by_4=False)[rope.EVERY_LAYER].get(rope.THETA)
+        return {"attn_config": attention | {rope.THETA: theta}} if theta and section.get(rope.PARAMETERS) else {}
+    return {}
+
+
+def _is_modernbert(section: Fields) -> bool:
+    return section.get("model_type") == "modernbert"
+
+
+def _global_every(section: Fields) -> int | None:
+    """ModernBERT in 4 has full attention in every nth layer, and no list of layers."""
+    kinds = section.get("layer_types")
+    if not isinstance(kinds, list):
+        return None
+    full = [number for number, kind in enumerate(kinds) if kind == "full_attention"]
+    stated = section.get("global_attn_every_n_layers", 3)
+    candidates = [each for each in (stated, *full[1:2], len(kinds)) if type(each) is int and each > 0]
+    return next((every for every in candidates if full == list(range(0, len(kinds), every))), None)
+
+
+def _untagged(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    tags = {json.dumps({"__float__": word}): float(word) for word in ("Infinity", "-Infinity")}
+    return [tags.get(json.dumps(item), item) if isinstance(item, dict) else item for item in value]

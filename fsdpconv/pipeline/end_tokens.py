@@ -1,0 +1,167 @@
+"""The tokens at which generation stops. Three files state them, and each reader goes by another.
+
+`generate` stops at those of generation_config.json, vLLM also at the tokenizer's, and llama.cpp at the tokenizer's or
+else at that of config.json. A run that has trained a new one has often changed only some of the files, or none.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from fsdpconv import jsonfile
+from fsdpconv.codes import Code
+from fsdpconv.errors import UsageError
+from fsdpconv.job import Job
+from fsdpconv.model.assets import tokenizer
+from fsdpconv.model.assets.file import Assets
+from fsdpconv.model.config import Config
+from fsdpconv.model.training_args import TrainingArgs
+from fsdpconv.text import some
+
+_GENERATION, _FIELD = "generation_config.json", "eos_token_id"
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
+
+
+class Gathered:
+    """The files that have been gathered for the result, of which `parsed` has those that are JSON."""
+
+    def __init__(self, files: Assets, parsed: dict[str, Any]) -> None:
+        self.files, self._parsed = files, parsed
+
+    def fields(self, name: str) -> dict[str, Any]:
+        found = self._parsed.get(name)
+        return found if isinstance(found, dict) else {}
+
+    @property
+    def _origin(self) -> str:
+        return next(
+            (self.files[name].origin for name in (tokenizer.SETTINGS, tokenizer.WHOLE) if name in self.files), ""
+        )
+
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        return tokenizer.added_token_ids(self.fields, self._origin)
+
+    def id_of(self, token: str) -> int | None:
+        if token in self.added_ids:
+            return self.added_ids[token]
+        lines = self.files["vocab.txt"].contents if "vocab.txt" in self.files else b""
+        return tokenizer.token_ids(self.fields, lines if isinstance(lines, bytes) else b"", self._origin).get(token)
+
+
+def with_end_tokens(
+    gathered: Gathered, config: Config | None, arguments: TrainingArgs | None, job: Job
+) -> tuple[Assets, Config | None]:
+    """--eos-token replaces the stops. The run's own end token is put before those that there are."""
+    files, is_given = dict(gathered.files), bool(job.options.eos_token)
+    own, ids = _given(gathered, config, job) if is_given else _trained(gathered, config, arguments, job)
+    if not ids:
+        return files, config
+
+    def state(name: str, field: str, value: object) -> None:
+        if isinstance(contents := files[name].contents, bytes):
+            changed = jsonfile.render(jsonfile.parse_object(contents, name) | {field: value})
+            files[name] = files[name]._replace(contents=changed, differs_in="the end token")
+
+    def stops(stated: object) -> int | list[int]:
+        found = ids if is_given else list(dict.fromkeys([*ids, *_listed(stated)]))
+        return found if len(found) > 1 or isinstance(stated, list) else found[0]
+
+    def lacks(stated: object) -> bool:
+        return _listed(stated) != ids if is_given else not set(ids) <= set(_listed(stated))
+
+    if _GENERATION in files and lacks(stated := gathered.fields(_GENERATION).get(_FIELD)):
+        state(_GENERATION, _FIELD, stops(stated))
+    for name in (tokenizer.SETTINGS, tokenizer.SPECIAL_TOKENS):
+        is_stated = name == tokenizer.SETTINGS or "eos_token" in gathered.fields(name)
+        if own and name in files and is_stated and _token_in(gathered.fields(name)) != own:
+            state(name, "eos_token", own)
+    given_config = config
+    for path in dict.fromkeys([config.text_path, ()]) if config else ():
+        assert config is not None
+        stated = config.section(path).get(_FIELD)
+        is_read = path == config.text_path or stated is not None
+        # Without a generation_config.json, these are the stops. With one, a single id only names the tokenizer's own.
+        is_only_own = _GENERATION in files and not is_given and not isinstance(stated, list)
+        if is_read and (stated != ids[0] if is_only_own else lacks(stated)) and (own or not is_only_own):
+            config = config.with_field((*path, _FIELD), ids[0] if is_only_own else stops(stated), for_serving=True)
+
+    changed = [name for name in files if files[name] is not gathered.files[name]]
+    if changed := changed + ["config.json"] * (config is not given_config):
+        shown = f"{own} ({some(map(str, ids))})" if own else f"token {some(map(str, ids))}"
+        job.notes.tell(f"The model ends a text with {shown}, which is now stated in {some(changed, 4)}.")
+    return files, config
+
+
+def _given(gathered: Gathered, config: Config | None, job: Job) -> tuple[str, list[int]]:
+    if tokenizer.SETTINGS not in gathered.files:
+        raise UsageError("--eos-token needs a tokenizer with its tokenizer_config.json. Name one with --tokenizer.")
+    ids, size = [], config.number("vocab_size") if config else None
+    for token in dict.fromkeys(job.options.eos_token):
+        number = gathered.id_of(token)
+        if number is None or (size and number >= size):
+            known = some([repr(each) for each, its_id in gathered.added_ids.items() if not size or its_id < size], 6)
+            raise UsageError(
+                f"--eos-token {token!r} is not a token of this model. Give its text as the vocabulary spells it"
+                f"{f', such as {known}' if known else ''}."
+            )
+        ids.append(number)
+    return job.options.eos_token[0], ids
+
+
+def _trained(
+    gathered: Gathered, config: Config | None, arguments: TrainingArgs | None, job: Job
+) -> tuple[str | None, list[int]]:
+    """The tokenizer's end token, and the ids to stop at with its own first. No ids where nothing shows a change."""
+    current, home = tokenizer.end_token(gathered.fields), job.tokenizer_home
+    base: Callable[[str], dict[str, Any]] = job.folders[-1].fields if job.base else lambda name: {}
+    of_base = tokenizer.end_token(base)
+    is_set = config is not None and _FIELD in job.options.fields_set
+    in_config = _listed(config.text.get(_FIELD)) if config else []
+
+    if is_set:
+        token = next((token for token, number in gathered.added_ids.items() if [number] == in_config[:1]), None)
+        return (current if current and gathered.id_of(current) in in_config else token), in_config
+    if arguments and arguments.eos_token and not arguments.clones_a_model and home:
+        if (number := gathered.id_of(arguments.eos_token)) is not None:
+            return arguments.eos_token, [number]
+        job.notes.report(
+            Code.CHAT,
+            f"The run's end token was {arguments.eos_token!r}, which the tokenizer of {home.label} lacks.",
+            "Name the trained one with --tokenizer.",
+        )
+        return None, []
+    # Other models' configs may use the field for something else: CLIP's for pooling, a speech model's for its codes.
+    is_language_model = (
+        config is None or config.class_name.endswith(_CAUSAL) or (config.text_path and _GENERATION in gathered.files)
+    )
+    is_chosen = home is not None and (home is job.tokenizer or home.beside_checkpoint)
+    is_new = is_chosen and current != of_base and (is_language_model or (of_base and _GENERATION in gathered.files))
+    if current and is_new:
+        number = gathered.id_of(current)
+        is_in_range = number is not None and number < ((config and config.number("vocab_size")) or number + 1)
+        return current, [number] if number is not None and is_in_range else []
+
+    # The tokenizer is the base's, so the run's configs tell. An id that is no special token is only a class's default.
+    of_run = in_config if config and config.beside_checkpoint else []
+    known = _listed(job.base_config.text.get(_FIELD)) if job.base_config else []
+    if not set(of_run) - set(known) and _GENERATION in gathered.files and job.base:
+        of_run, known = (
+            _listed(gathered.fields(_GENERATION).get(_FIELD)),
+            known + _listed(base(_GENERATION).get(_FIELD)),
+        )
+    new = [number for number in of_run if number not in known and number in gathered.added_ids.values()]
+    if not (new and is_language_model):
+        return None, []
+    if new[0] != of_run[0]:  # Further stops, behind the usual one.
+        return None, new
+    return next(token for token, number in gathered.added_ids.items() if number == new[0]), new
+
+
+def _token_in(fields: dict[str, Any]) -> object:
+    token = fields.get("eos_token")
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _listed(ids: object) -> list[int]:
+    return [each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int]

@@ -1,0 +1,110 @@
+"""The layers that predict further tokens, which engines use for speculative decoding.
+
+transformers does not build them, so its checkpoints lack them, while the config goes on announcing them.
+"""
+
+import re
+from dataclasses import replace
+
+from fsdpconv.job import Job
+from fsdpconv.matching.match import Match
+from fsdpconv.model import roles
+from fsdpconv.model.config import Config
+from fsdpconv.model.quantization import quantized_modules
+from fsdpconv.names.patterns import match_all
+from fsdpconv.pipeline.fill_missing import published_base
+from fsdpconv.pipeline.results import Resolved
+from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.text import plural, some
+from fsdpconv.weights import Weights
+
+_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
+# transformers takes one layer for granted where these do not state the first of those fields.
+ONE_BY_DEFAULT = ("bailing_hybrid", "deepseek_v3", "deepseek_v4", "glm4_moe")
+_OWN_MODULE = re.compile(r"(^|\.)mtp(_\w+)?\.")
+
+
+def settle_prediction_layers(weights: Weights, resolved: Resolved, job: Job) -> Weights:
+    """Takes them from the base model. Where that has none that fit, the config says that there are none."""
+    config, match = weights.config, resolved.match
+    if config is None or match is None or job.options.names == "stored" or _prediction_layers(weights.tensors, config):
+        return weights
+    counts = _counts(config)
+    is_wanted = all(counts.values()) and not _prediction_layers(resolved.left_out, config)
+    if is_wanted and (carried := _from_base(weights, config, match, job)):
+        assert job.base and job.base_config
+        job.notes.tell(
+            f"Took the layers that predict further tokens from {job.base.name}, since transformers does not train "
+            f"them: {plural(len(carried), 'tensor')}, such as {some(carried, 1)}."
+        )
+        for name, count in _counts(job.base_config).items():
+            if name in job.base_config.text or name in config.text:
+                config = config.with_field((*config.text_path, name), count, for_serving=True)
+        weights = weights.remade(weights.tensors | carried, {}).with_fingerprint(job.base.identity())
+        return replace(weights, config=config)
+
+    for name in counts.keys() - job.options.fields_set:
+        if count := counts[name]:
+            job.notes.tell("Nothing at hand holds the layers that predict further tokens, so config.json counts none.")
+            config = _without_their_entries(config, count).with_field((*config.text_path, name), 0, for_serving=True)
+    return replace(weights, config=config)
+
+
+def _counts(config: Config) -> dict[str, int]:
+    stated = {name: config.text[name] for name in _COUNTS if type(config.text.get(name)) is int}
+    return stated or ({_COUNTS[0]: 1} if config.text.get("model_type") in ONE_BY_DEFAULT else {})
+
+
+def _prediction_layers(tensors: Tensors, config: Config) -> Tensors:
+    """They are a module of their own, or follow the last layer and join the next token's embedding to its output."""
+    depth = config.number("num_hidden_layers") or 0
+    joining = [name for name in tensors if ".eh_proj." in name and (roles.layer_of(name) or 0) >= depth]
+    starts = tuple({name.partition("eh_proj.")[0] for name in joining})
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name.startswith(starts) or ("mtp" in name and _OWN_MODULE.search(name))
+    }
+
+
+def _from_base(weights: Weights, config: Config, match: Match, job: Job) -> Tensors:
+    """Empty unless the base model is the same model, in the same precision."""
+    base_config, architecture = job.base_config, match.architecture
+    if not (base_config and architecture.head and _prediction_layers(job.base_tensors(), base_config)):
+        return {}
+    base = published_base(match, job)
+    layers = _prediction_layers(base, base_config)
+    shared = [name for name in base.keys() & weights.tensors.keys() if roles.layer_of(name) is not None]
+    is_the_same = shared and all(base[name].shape == weights.tensors[name].shape for name in shared)
+    is_the_same = is_the_same and base_config.model_type == config.model_type
+    if not is_the_same or (quantized_modules(layers) and not weights.quantized_modules()):
+        return {}
+
+    # DeepSeek's hold copies of the embedding and the head, which must follow a resized vocabulary.
+    published = match.published(filter(None, (architecture.embedding, architecture.head)))
+    embedding, head = (
+        weights.tensors.get(published.get(name or "", [""])[0]) for name in (architecture.embedding, architecture.head)
+    )
+    old_depth, depth = (each.number("num_hidden_layers") or 0 for each in (base_config, config))
+    carried = {}
+    for name, tensor in layers.items():
+        trained = embedding if name.endswith("embed_tokens.weight") else None
+        trained = (head or embedding) if name.endswith("shared_head.head.weight") else trained
+        if (layer := roles.layer_of(name)) is not None and not _OWN_MODULE.search(
+            name
+        ):  # The run may have pruned some.
+            name = name.replace(f".{layer}.", f".{layer - old_depth + depth}.", 1)
+        carried[name] = trained if trained and trained.shape != tensor.shape else tensor
+
+    options = job.options
+    wanted = match_all(options.include, carried)[0] if options.include else carried.keys()
+    return carried if wanted - match_all(options.exclude, carried)[0] == carried.keys() else {}
+
+
+def _without_their_entries(config: Config, count: int) -> Config:
+    """Some configs list each layer's kind, and those of the prediction layers last."""
+    depth = config.number("num_hidden_layers") or 0
+    for name, kinds in config.text.items():
+        if name.endswith("layer_types") and isinstance(kinds, list) and len(kinds) == depth + count:
+            config = config.with_field((*config.text_path, name), kinds[:depth], for_serving=True)
+    return config
