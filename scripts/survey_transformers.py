@@ -17,7 +17,10 @@ from pathlib import Path
 
 TABLE = Path(__file__).parents[1] / "fsdpconv" / "model" / "transformers5.json"
 # Fields that only transformers 5 has, and that leave the outputs alone or are dealt with by name.
-HARMLESS = re.compile(r"use_(\w*mambapy|\w+_kernels|associative_scan)|initializer_range|\w+_predict_layers|layer_types")
+HARMLESS = re.compile(
+    r"use_(\w*mambapy|\w+_kernels|associative_scan)|initializer_range|\w+_predict_layers|layer_types|scale"
+    r"|max_position_embeddings"
+)
 RENAMED_WITHOUT_ALIAS = {"videomae": {"qv_bias": "qkv_bias"}}
 
 

@@ -33,7 +33,7 @@ from transformers.models.auto import modeling_auto
 
 import fsdpconv
 from fsdpconv.model.config import Config
-from fsdpconv.model.transformers4 import restated
+from fsdpconv.model.transformers4 import lost_on_4, restated
 from fsdpconv.notes import LOG
 from tests.support import transformers4, zoo
 
@@ -44,6 +44,12 @@ SCALINGS = {
     "yarn": {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 16},
     "llama3": {"rope_type": "llama3", "factor": 8.0} | BANDS,
 }
+# RoPE and the tie are judged by the outputs. The others are not of the model, or are copies of a field further up.
+IGNORED = (
+    r"rope_parameters|tie_word|_version$|output_\w+$|return_dict|chunk_size_feed|is_encoder_decoder|coder\.vocab_size"
+)
+# With these flags, 5 and 4.57 tie other tensors, though both read the flag.
+IN_THE_CODE = {("blip", "tie_word_embeddings[1]"), ("xlstm", "tie_word_embeddings[0]")}
 
 
 def class_of(model_type):
@@ -104,7 +110,11 @@ def variants(config, old_fields):
         known = old_fields.get(type(section).__name__, ())
         for name, value in vars(section).items():
             is_new = known and name not in known and name != "rope_parameters" and not name.startswith("_")
-            if (is_new or name == "tie_word_embeddings") and other_value(value) != value:
+            if (
+                (is_new or name == "tie_word_embeddings")
+                and not name.startswith("output_")
+                and other_value(value) != value
+            ):
 
                 def change(config, number=number, name=name, value=value):
                     vars(list(sections(config))[number])[name] = other_value(value)
@@ -112,7 +122,7 @@ def variants(config, old_fields):
                 yield f"{name}[{number}]", change
 
 
-def outcome(name, config):
+def outcome(name, config, runs_by_default):
     """None if transformers 5 itself does not run such a model, or read back what it saves."""
     kind = getattr(transformers, name)
     try:
@@ -123,6 +133,8 @@ def outcome(name, config):
         trained = transformers4.behaviour(model)
         torch.save(model.state_dict(), "ckpt/model.pt")
     except Exception:
+        return None
+    if "frequencies" in trained and runs_by_default:
         return None
     try:
         result = fsdpconv.convert("ckpt", "out", fsync=False)
@@ -191,7 +203,7 @@ def fields_outcome(model_type):
     with tempfile.TemporaryDirectory() as work, contextlib.chdir(work):
         for place, (number, name) in enumerate(changes):
             fields = vars(list(sections(config := copy.deepcopy(default)))[number])
-            if name:
+            if name and name != "use_bidirectional_attention":  # That is told of, as the outputs show.
                 fields[name] = not fields[name] if type(fields[name]) is bool else fields[name] * 2 + 2
             with contextlib.suppress(Exception):  # 5 rejects some values.
                 config.save_pretrained(f"{place}/saved")
@@ -202,12 +214,12 @@ def fields_outcome(model_type):
         saved, ours = ([f"{place}/{side}" for place in range(len(changes))] for side in ("saved", "ours"))
         readings = list(zip(read_fields(saved), read_fields(ours), transformers4.call(read_fields, ours), strict=True))
     if isinstance(readings[0][2], str):
-        return f"4.57 does not read it: {readings[0][2]}"
+        stated = default.to_diff_dict()
+        return "told" if lost_on_4(Config(stated, stated, "", True)) else f"4.57 does not read it: {readings[0][2]}"
     faults, at_default = set(), None
     for trained, in_5, in_4 in readings:
         if isinstance(trained, dict) and isinstance(in_4, dict):
-            # RoPE is judged by the outputs, and a changed tie too.
-            names = [name for name in trained if not re.search("rope_parameters|tie_word|_version$", name)]
+            names = [name for name in trained if not re.search(IGNORED, name)]
             faults |= {f"{name} in 5" for name in names if not isinstance(in_5, dict) or in_5[name] != trained[name]}
             differing = {
                 name: (in_4[name], trained[name]) for name in names if in_4.get(name, trained[name]) != trained[name]
@@ -225,6 +237,7 @@ def sweep(job):
     LOG.disabled = True
     name = class_of(model_type)
     small = name and hasattr(transformers, name) and zoo.small_model(name)
+    at_default = transformers4.behaviour(small) if small else {}
     found, seen = {"fields": fields_outcome(model_type)}, set()
     for label, change in variants(small.config, old_fields) if small and name in old_fields else ():
         config = with_sizes_that_agree(copy.deepcopy(small.config))
@@ -233,7 +246,7 @@ def sweep(job):
         if (text := str(config.to_dict())) not in seen:
             seen.add(text)
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-                found[label] = outcome(name, config)
+                found[label] = outcome(name, config, "frequencies" not in at_default)
             if found["default"] not in ("alike", "told", "needless note"):
                 break
     return model_type, {label: each for label, each in found.items() if each}
@@ -249,6 +262,7 @@ def fields_of_configs():
     for model_type in transformers.CONFIG_MAPPING.keys():  # noqa: SIM118 - a lazy mapping
         with contextlib.suppress(Exception):
             pending.append(transformers.AutoConfig.for_model(model_type))
+    found["model types"] = list(transformers.CONFIG_MAPPING.keys())
     for config in pending:
         if not found.get(type(config).__name__):
             found[type(config).__name__] = list(vars(config))
@@ -258,13 +272,14 @@ def fields_of_configs():
 
 def main(wanted):
     old_fields, tally = transformers4.call(fields_of_configs), Counter()
-    types = wanted or [kind for kind, config in transformers.CONFIG_MAPPING.items() if old_fields.get(config.__name__)]
+    types = wanted or [kind for kind in old_fields["model types"] if kind in transformers.CONFIG_MAPPING]
     with multiprocessing.get_context("spawn").Pool() as pool:
         for model_type, found in pool.imap_unordered(sweep, [(kind, old_fields) for kind in types]):
             tally["types"] += 1
             tally["types that ran"] += "default" in found
             for label, result in found.items():
                 is_in_the_code = label in ("default", "fields") and result.startswith("4.57")
+                is_in_the_code = is_in_the_code or (model_type, label) in IN_THE_CODE
                 verdict = result if result in ("alike", "told", "needless note") else "failed"
                 tally["types whose code differs" if is_in_the_code else verdict] += 1
                 if result != "alike":

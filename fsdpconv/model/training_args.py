@@ -1,6 +1,7 @@
-"""What TRL has stored of the chat template and the end token that it trained, in the Trainer's training_args.bin."""
+"""What a TRL run has left of the chat template and the end token that it trained."""
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,11 @@ from fsdpconv.storage.base import Place
 
 _FILE = "training_args.bin"
 _CLOCK_SKEW = 60
+# TRL writes a model card above its checkpoints, and logs metrics of its own.
+_SIGNS_OF_TRL = {
+    "README.md": re.compile(rb"\A---\s.*?^- trl\s*$.*?^---", re.DOTALL | re.MULTILINE),
+    "trainer_state.json": re.compile(rb'"(mean_token_accuracy|rewards/chosen|completions/mean_length)":'),
+}
 
 
 class TrainingArgs(NamedTuple):
@@ -51,3 +57,12 @@ def find_training_args(folders: list[Folder]) -> TrainingArgs | None:
     values = (fields.get(name) for name in ("eos_token", "chat_template_path", "output_dir"))
     eos_token, template, output_dir = (value if isinstance(value, str) and value else None for value in values)
     return TrainingArgs(folder.place / _FILE, eos_token, template, output_dir)
+
+
+def is_run_of_trl(folders: list[Folder]) -> bool:
+    return any(
+        sign.search((folder.place / name).open().read(0, 1 << 14))
+        for folder in folders
+        for name, sign in _SIGNS_OF_TRL.items()
+        if folder.beside_checkpoint and name in folder.names
+    )

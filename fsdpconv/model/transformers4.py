@@ -13,6 +13,17 @@ from fsdpconv.model.rope import Fields
 
 _TIE = "tie_word_embeddings"
 _WITH_FURTHER_TIES = ("ForMaskedLM", "ForConditionalGeneration", "MTModel")
+# By model type, a field that 4 rejects as 5 saves it, or takes in another sense, once it is set.
+_READ_OTHERWISE = {
+    **dict.fromkeys(
+        ("conditional_detr", "dab-detr", "deformable_detr", "detr", "maskformer", "omdet-turbo", "table-transformer"),
+        "backbone_config",
+    ),
+    "csm": _TIE,
+    "dbrx": "attn_config",
+    "gemma3_text": "use_bidirectional_attention",
+    "lightglue": "keypoint_detector_config",
+}
 _LAYER_TYPES_OF_4 = {"granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}}
 
 
@@ -50,6 +61,10 @@ def lost_on_4(config: Config) -> list[str]:
     for path, section in config.sections():
         only_in_5 = families.defaults_only_in_5(str(section.get("model_type")))
         names = [name for name, default in only_in_5.items() if _untagged(section.get(name, default)) != default]
+        if config.model_type in ("paligemma", "colpali"):  # In 4, their own mask lets the prefix see itself.
+            names = [name for name in names if name != "use_bidirectional_attention"]
+        if section.get(name := _READ_OTHERWISE.get(str(section.get("model_type")), "")):
+            names.append(name)
         if section.get(rope.PARAMETERS) and not _has_rope_in_4(section, config.rope(path)):
             names.append(rope.PARAMETERS)
         if _is_modernbert(section) and section.get("layer_types") and _global_every(section) is None:
@@ -98,7 +113,8 @@ def _in_both_forms(config: Config, path: FieldPath) -> Fields:
     # A model that 4 has no class for gains nothing, unless its own code reads the older form.
     if rope.FIELDS_OF_4 & (defaults | section).keys() or (not is_known and "auto_map" in config.fields):
         wanted |= rope.in_form_of_4(section, ropes)
-    if is_known and rope.PARTIAL not in defaults | section:  # 5 ignores it for such a model, and 4 would not.
+    # Under plain RoPE, 5 ignores the rotated share for a model whose class has no such field. 4 would not.
+    if is_known and rope.PARTIAL not in defaults | section and not wanted.get(rope.SCALING):
         wanted.pop(rope.PARTIAL, None)
     return wanted
 
@@ -107,7 +123,7 @@ def _has_rope_in_4(section: Fields, ropes: dict[str, Fields]) -> bool:
     model_type = str(section.get("model_type"))
     if families.is_known_to_4(model_type) and not rope.FIELDS_OF_4 & families.defaults_in_4(model_type).keys():
         # Some vision towers have the base in their code.
-        return model_type == "dbrx" or all(each.get(rope.THETA) in (None, 10_000) for each in ropes.values())
+        return all(each.get(rope.THETA) in (None, 10_000) for each in ropes.values())
     return rope.has_form_of_4(section, ropes) and rope.has_scaling_in_4(section, ropes)
 
 
@@ -117,9 +133,6 @@ def _of_single_models(section: Fields) -> Fields:
         return {"layer_types": [_LAYER_TYPES_OF_4[model_type].get(str(kind), kind) for kind in layer_types]}
     if _is_modernbert(section) and (every := _global_every(section)):
         return {"global_attn_every_n_layers": every}
-    if model_type == "dbrx" and isinstance(attention := section.get("attn_config"), dict):
-        theta = rope.settings(section, by_4=False)[rope.EVERY_LAYER].get(rope.THETA)
-        return {"attn_config": attention | {rope.THETA: theta}} if theta and section.get(rope.PARAMETERS) else {}
     return {}
 
 

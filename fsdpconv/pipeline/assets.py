@@ -15,7 +15,7 @@ from fsdpconv.model.assets.tokenizer4 import for_both_releases
 from fsdpconv.model.base_hints import advice_on_base
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.folders import CONFIG
-from fsdpconv.pipeline.chat import stored_arguments, with_trained_template
+from fsdpconv.pipeline.chat import report_unsaved_chat, stored_arguments, with_trained_template
 from fsdpconv.pipeline.end_tokens import Gathered, with_end_tokens
 from fsdpconv.pipeline.results import Resolved
 from fsdpconv.pipeline.vocabulary import validate_tokenizer
@@ -43,7 +43,10 @@ def gather_assets(weights: Weights, resolved: Resolved, job: Job) -> tuple[Weigh
     arguments = stored_arguments(job)
     files = with_trained_template(_for_both_releases(files, parsed), arguments, job)
     of_transformers = config if config and config.library is Library.TRANSFORMERS else None
-    files, ending = with_end_tokens(Gathered(files, parsed), of_transformers, arguments, job)
+    gathered = Gathered(files, parsed)
+    files, ending = with_end_tokens(gathered, of_transformers, arguments, job)
+    if arguments is None:
+        report_unsaved_chat(files, gathered.stops(), job)
     if ending is not None and ending is not config:
         weights, files[CONFIG] = replace(weights, config=ending), config_file(ending, job.folders)
     return weights, dict(sorted(files.items()))

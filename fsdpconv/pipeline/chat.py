@@ -1,18 +1,22 @@
 """The chat template that the model was trained with, where no file beside the checkpoint holds it."""
 
+import shlex
+from collections.abc import Iterable
+
 from fsdpconv.codes import Code
 from fsdpconv.errors import Error
 from fsdpconv.job import Job
 from fsdpconv.locations import printable
 from fsdpconv.model.assets.chat_template import (
     as_files,
+    gathered_templates,
     is_template_file,
     read_template,
     templates_in,
     with_one_template,
 )
 from fsdpconv.model.assets.file import Assets
-from fsdpconv.model.training_args import TrainingArgs, find_training_args
+from fsdpconv.model.training_args import TrainingArgs, find_training_args, is_run_of_trl
 
 
 def stored_arguments(job: Job) -> TrainingArgs | None:
@@ -58,6 +62,32 @@ def with_trained_template(files: Assets, arguments: TrainingArgs | None, job: Jo
         files = {name: file for name, file in files.items() if not is_template_file(name)}
         files |= {name: file._replace(differs_in="the chat template") for name, file in chosen.items()}
     return with_one_template(files)
+
+
+def report_unsaved_chat(files: Assets, stops: Iterable[str], job: Job) -> None:
+    """With sharded state dicts, the Trainer saves neither its tokenizer nor its arguments.
+
+    The base model's tokenizer is then taken only if it is fit for chat: it has a template, which ends a turn with one
+    of the `stops`. Otherwise TRL was given another template or end token, or else trained on plain text.
+    """
+    home, options = job.tokenizer_home, job.options
+    if home is None or home.beside_checkpoint or job.tokenizer or not is_run_of_trl(job.folders):
+        return
+    template = "".join(gathered_templates(files).values())
+    if not template or not (options.eos_token or any(stop in template for stop in ("eos_token", *stops))):
+        fault = "its chat template does not end a turn with an end token" if template else "it has no chat template"
+        job.notes.report(
+            Code.CHAT,
+            f"TRL may have trained this with a new chat template or end token, but has saved neither. The tokenizer of "
+            f"{home.label} is not enough, since {fault}.",
+            "Give the trained ones with --chat-template and --eos-token. If the run used that tokenizer as it is, say "
+            f"so with --tokenizer {shlex.quote(home.label)}.",
+        )
+    elif not options.chat_template:
+        job.notes.tell(
+            f"The run has saved no tokenizer, so the chat template and the end token are those of {home.label}. If TRL "
+            "was given others, name them with --chat-template and --eos-token."
+        )
 
 
 def _is_at_hand(named: str, job: Job) -> bool:

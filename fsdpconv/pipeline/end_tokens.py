@@ -4,7 +4,7 @@
 else at that of config.json. A run that has trained a new one has often changed only some of the files, or none.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +41,12 @@ class Gathered:
     @cached_property
     def added_ids(self) -> dict[str, int]:
         return tokenizer.added_token_ids(self.fields, self._origin)
+
+    def stops(self) -> Iterator[str]:
+        """The end tokens that the files state."""
+        ids = _listed(self.fields(_GENERATION).get(_FIELD))
+        yield from filter(None, [tokenizer.end_token(self.fields)])
+        yield from (token for token, number in self.added_ids.items() if number in ids)
 
     def id_of(self, token: str) -> int | None:
         if token in self.added_ids:

@@ -45,6 +45,12 @@ def templates_in(folder: Folder) -> Templates:
     return _in_files(files) or _named(folder.fields(TOKENIZER_SETTINGS).get(_FIELD))
 
 
+def gathered_templates(files: Assets) -> Templates:
+    settings = files[TOKENIZER_SETTINGS].contents if TOKENIZER_SETTINGS in files else None
+    inline = jsonfile.parse_object(settings, TOKENIZER_SETTINGS).get(_FIELD) if isinstance(settings, bytes) else None
+    return _in_files(files) or _named(inline)
+
+
 def read_template(place: Place) -> Templates:
     """From a Jinja file, or from a JSON file that holds it as tokenizer_config.json does."""
     import jinja2
