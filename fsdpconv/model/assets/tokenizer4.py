@@ -13,7 +13,18 @@ def for_both_releases(settings: dict[str, Any], whole: dict[str, Any]) -> dict[s
     if not ("backend" in settings or name in _ONLY_IN_5 or isinstance(extra, list)):
         return settings
     settings = dict(settings)
-    if name in _ONLY_IN_5 and whole:
+    kind, pieces = str(name).removesuffix("Fast").removesuffix("Tokenizer"), _around_a_text(whole.get("post_processor"))
+    adds_start, adds_end = (bool(pieces) and "SpecialToken" in pieces[place] for place in (0, -1))
+    if whole and kind in _ADDING_BY_FLAGS:
+        settings = {"add_bos_token": adds_start, "add_eos_token": adds_end} | settings
+    # Given this flag, Llama's class in 4 starts from a tokenizer.model, which 5 does not save. It is true by default.
+    if kind == "Llama" and settings.get("add_prefix_space"):
+        settings["add_prefix_space"] = None
+    lacks_prefix_space = kind == "Llama" and settings.get("add_prefix_space") is False
+    if lacks_prefix_space:
+        settings.setdefault("padding_side", "left")
+    # The plain class runs tokenizer.json as it is. GPT-NeoX's in 5 forgets what it has added around a text.
+    if whole and (name in _ONLY_IN_5 or lacks_prefix_space or (kind == "GPTNeoX" and (adds_start or adds_end))):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         # 4 would add token_type_ids, which generate() refuses.
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
@@ -24,12 +35,6 @@ def for_both_releases(settings: dict[str, Any], whole: dict[str, Any]) -> dict[s
         settings |= {"additional_special_tokens": extra} if extra else {}
     if named := settings.get("model_specific_special_tokens"):
         settings.setdefault("extra_special_tokens", named)
-
-    kind = str(name).removesuffix("Fast").removesuffix("Tokenizer")
-    if whole and kind in _ADDING_BY_FLAGS:
-        pieces = _around_a_text(whole.get("post_processor"))
-        settings.setdefault("add_bos_token", bool(pieces) and "SpecialToken" in pieces[0])
-        settings.setdefault("add_eos_token", bool(pieces) and "SpecialToken" in pieces[-1])
     return settings
 
 
