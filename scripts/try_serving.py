@@ -92,7 +92,9 @@ def llama_server(model):
         port = free.getsockname()[1]
 
     def ask(route, **body):
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode() if body else None)
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode() if body else None
+        )
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
             return json.load(response)
 

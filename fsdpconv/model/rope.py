@@ -160,7 +160,7 @@ def has_form_of_4(section: Fields, ropes: dict[str, Fields]) -> bool:
     """Not if the kinds of layer differ in a way that 4 has no fields for."""
     if not ropes.keys() <= _form(section).thetas.keys():
         return False
-    read = settings({"model_type": section.get("model_type")} | in_form_of_4(section, ropes), by_4=True)
+    read = settings(section | in_form_of_4(section, ropes) | {PARAMETERS: None}, by_4=True)
     return all(rope.get(key) == read[kind].get(key) for kind, rope in ropes.items() for key in (THETA, "rope_type"))
 
 

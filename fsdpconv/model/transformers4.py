@@ -48,6 +48,8 @@ def needed_changes(config: Config) -> list[Change]:
         *path, name = change.path
         if not change.for_serving or change.old != UNSET:
             return True
+        if path and not families.is_known_to_4(config.model_type) and "auto_map" not in config.fields:
+            return False  # 4 knows this part, but cannot open the whole.
         return bool(_taken_by_4(config.section(tuple(path)) | {name: None}, name) != json.loads(change.new))
 
     return list(filter(is_needed, config.changes))

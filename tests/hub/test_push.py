@@ -1,6 +1,7 @@
 """The real client against a stand-in Hub."""
 
 import hashlib
+import json
 import os
 import shutil
 import signal
@@ -14,7 +15,7 @@ import pytest
 
 import fsdpconv
 from fsdpconv.parallel import in_background, result_of
-from tests.support.common import CASES, FIXTURES, edit_json, read_json, snapshot
+from tests.support.common import CASES, FIXTURES, edit_json, language_model, read_json, snapshot
 from tests.support.hub import TOKEN, Hub
 
 SOURCE = {"src": FIXTURES / "example/checkpoint-100", "model": FIXTURES / "example/base-model"}
@@ -258,3 +259,12 @@ def test_a_wait_for_the_hub_heeds_a_signal_that_another_thread_has_received():
         result_of(upload)
     has_ended.set()
     assert upload.result()
+
+
+def test_a_folder_that_5_has_saved_arrives_as_4_reads_it_too_and_replaces_mistrals_files(hub):
+    language_model(rope_parameters={"rope_type": "default", "rope_theta": 50.0}).save_pretrained("saved")
+    before = snapshot("saved")
+    hub.branches["main"] |= {"consolidated.safetensors": b"older", "params.json": b"{}"}
+    assert "config.json" in push(hub, folder="saved")
+    assert json.loads(hub.branches["main"]["config.json"])["rope_theta"] == 50.0 and snapshot("saved") == before
+    assert hub.branches["main"].keys() == {*before, "README.md"}

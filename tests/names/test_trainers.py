@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import math
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -191,7 +193,7 @@ def test_a_megatron_key_that_is_not_known_is_refused_by_name():
 def follow_advice(source, model):
     """Convert, adding each --set-config that a refusal asks for."""
     settings = []
-    for _ in range(4):
+    for _ in range(8):
         try:
             return fsdpconv.convert(source, "out", model=model, set_config=settings), settings
         except fsdpconv.DamagedError as error:
@@ -248,3 +250,71 @@ def test_other_trainers_settings_against_a_config_that_leaves_the_field_to_its_d
     Path("base/config.json").write_text(json.dumps({key: config[key] for key in config if "rope" not in key}))
     follow_advice("ckpt", "base")
     assert load_strictly("out").config.rope_parameters["rope_theta"] == 777
+
+
+@pytest.mark.parametrize(
+    "fixture", ["litgpt-llama-scaled", "litgpt-mistral-window", "litgpt-gemma3_text-local", "olmo-core-olmo3-yarn"]
+)
+def test_stored_rope_and_windows_are_held_against_the_config(fixture):
+    folder = TRAINERS / fixture
+    save_dcp({"model": state_of(folder)})
+    shutil.copy(
+        next(path for path in (folder / "model_config.yaml", folder / "step/config.json") if path.exists()), "ckpt"
+    )
+    assert_computes_as(folder)
+
+    # The family's usual settings, in place of the run's.
+    usual = {
+        name: value
+        for name, value in read_json(folder / "config.json").items()
+        if not re.search("rope|window|_types", name)
+    }
+    Path("usual").mkdir()
+    Path("usual/config.json").write_text(json.dumps(usual))
+    shutil.copy(folder / "saved.pt", "usual")
+    shutil.rmtree("out")
+    settings = follow_advice("ckpt", "usual")[1]
+    assert settings
+    assert_computes_as(Path("usual"), set_config=settings)
+
+
+YARN = {"rotary_scaling_factor": 40.0, "rope_type": "yarn", "multi_latent_attention": True}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        YARN,
+        YARN | {"rope_type": None, "mscale": 1.0, "mscale_all_dim": 1.0},
+        YARN | {"mscale": 0.707, "mscale_all_dim": 0.0},
+        YARN | {"mscale_all_dim": 1.0, "beta_fast": 16},
+        YARN | {"mscale_all_dim": 1.0, "original_max_position_embeddings": 64},
+        YARN | {"rope_type": "rope"},
+    ],
+)
+def test_megatrons_latent_attention_gets_the_scales_that_it_ran_with(arguments):
+    folder = CASES / "megatron-deepseek-v3"
+    save_dcp(fsdpconv.load_state_dict(folder / "ckpt"))
+    torch.save({"args": argparse.Namespace(**arguments)}, "ckpt/common.pt")
+    shutil.copytree(folder / "model", "base")
+    published = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}
+    edit_json("base/config.json", rope_parameters=published | {"mscale": 1.0, "mscale_all_dim": 1.0})
+    is_as_published = arguments["rope_type"] is None
+    assert bool(follow_advice("ckpt", "base")[1]) != is_as_published
+
+    # As megatron/core/transformer/multi_latent_attention.py computes them.
+    model, is_yarn = load_strictly("out").model, arguments["rope_type"] != "rope"
+    on_rope, on_all = (0.1 * arguments.get(*each) * math.log(40) + 1 for each in (("mscale", 1), ("mscale_all_dim", 0)))
+    attention = model.layers[0].self_attn
+    assert attention.scaling == pytest.approx(on_all**2 / attention.qk_head_dim**0.5)
+    assert model.rotary_emb.attention_scaling == pytest.approx(on_rope / on_all if is_yarn else 1)
+    for name, default in (("beta_fast", 32), ("original_max_position_embeddings", 4096)) if is_yarn else ():
+        assert model.config.rope_parameters.get(name, default) == arguments.get(name, default)
+
+
+def test_megatrons_scaled_softmax_without_yarn_is_refused():
+    folder = CASES / "megatron-deepseek-v3"
+    save_dcp(fsdpconv.load_state_dict(folder / "ckpt"))
+    torch.save({"args": argparse.Namespace(**YARN | {"rope_type": "rope", "mscale_all_dim": 1.0})}, "ckpt/common.pt")
+    with pytest.raises(fsdpconv.UnsupportedError, match="mscale_all_dim"):
+        fsdpconv.convert("ckpt", "out", model=folder / "model")

@@ -1,5 +1,6 @@
 """Checkpoints that would give a wrong model, each with its code and a remedy that gives the right one."""
 
+import argparse
 import json
 import os
 import shutil
@@ -293,6 +294,14 @@ def an_adapter_for_other_weights():
     trained = peft.get_peft_model(publish(language_model()), config)
     save_dcp(trained.state_dict())
     return Broken("adapter-base", {"lora": "merge"}, computes_as(trained), {"lora": "adapter", "lora_alpha": 6}, True)
+
+
+@broken
+def a_template_that_trl_did_not_save():
+    save_dcp((model := publish(language_model())).state_dict())
+    torch.save(argparse.Namespace(chat_template_path="gone.jinja"), "ckpt/training_args.bin")
+    Path("chat.jinja").write_text("{{ messages }}")
+    return Broken("chat", {"chat_template": "chat.jinja"}, computes_as(model))
 
 
 def _holding(value, dtype=torch.float32, name="model.layers.1.mlp.down_proj.weight"):

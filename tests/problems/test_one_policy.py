@@ -16,7 +16,7 @@ from tests.problems.cases import BROKEN, encoder, publish, tokenizer, without
 from tests.support.common import ROOT, edit_json, language_model, read_folder, save_dcp, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-_OF_ASSETS = ("vocabulary", "side-file", "missing-code", "link")
+_OF_ASSETS = ("vocabulary", "chat", "side-file", "missing-code", "link")
 
 
 def read_lazily(**options):

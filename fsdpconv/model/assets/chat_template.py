@@ -95,7 +95,7 @@ def with_one_template(files: Assets) -> Assets:
         is_overruled = file.origin != origin or (name == TOKENIZER_SETTINGS and TEMPLATE in files)
         fields = jsonfile.parse_object(file.contents, name)
         is_unseen = name == TOKENIZER_SETTINGS and TEMPLATE not in files
-        if is_overruled and (fields.get(_FIELD) or is_unseen) and _named(fields.get(_FIELD)) != templates:
+        if is_overruled and (_FIELD in fields or is_unseen) and _named(fields.get(_FIELD)) != templates:
             changed = jsonfile.render(
                 fields | {_FIELD: inline if name == TOKENIZER_SETTINGS else templates.get("default")}
             )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+_USUAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _ONLY_IN_5 = ("TokenizersBackend", "PythonBackend")
 # In 4 these classes build their post-processor anew, from flags that 5 does not save.
 _ADDING_BY_FLAGS = ("Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX")
@@ -33,8 +34,9 @@ def for_both_releases(settings: dict[str, Any], whole: dict[str, Any]) -> dict[s
     if isinstance(extra, list):
         del settings["extra_special_tokens"]
         settings |= {"additional_special_tokens": extra} if extra else {}
-    if named := settings.get("model_specific_special_tokens"):
-        settings.setdefault("extra_special_tokens", named)
+    tokens = {key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)}
+    if named := {key: token for key, token in tokens.items() if key.removesuffix("_token") not in _USUAL_TOKENS}:
+        settings["extra_special_tokens"] = named | (extra if isinstance(extra, dict) else {})
     return settings
 
 
