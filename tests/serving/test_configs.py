@@ -51,7 +51,12 @@ MODELS = {
     "nested": lambda: vision_model("gemma3", SIZES | WIDE, TOWER, mm_tokens_per_image=4, tie_word_embeddings=False),
     "turned experts": qwen3_vl_moe,
     "infinity": lambda: wide(
-        "granitemoehybrid", mamba_n_heads=4, mamba_d_state=4, mamba_chunk_size=8, layer_types=["mamba", "attention"]
+        "granitemoehybrid",
+        head_dim=4,
+        mamba_n_heads=4,
+        mamba_d_state=4,
+        mamba_chunk_size=8,
+        layer_types=["mamba", "attention"],
     ),
     "modernbert": lambda: zoo.small_model(
         "ModernBertForMaskedLM", layer_types=["full_attention", *LOCAL["layer_types"]]
