@@ -16,6 +16,7 @@ from fsdpconv.storage.base import Place
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 DIFFUSERS_METADATA = "lora_adapter_metadata"
 _FILES = ("adapter_config.json", "lora_train_meta.json", DIFFUSERS_FILE)
+_OF_VERL = "lora_adapter/adapter_config.json"  # SkyRL has it there too.
 _LISTS_OF_NAMES = ("modules_to_save", "target_parameters")
 _INITS_THAT_SPARE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -112,7 +113,12 @@ class Settings:
 
 
 def find_settings(folders: list[Folder], file: Place | None, alpha: float | None) -> Settings:
-    beside = (f.place / name for name in _FILES for f in folders if f.beside_checkpoint and name in f.names)
+    beside = (
+        f.place / name
+        for name in (_FILES[0], _OF_VERL, *_FILES[1:])
+        for f in folders
+        if f.beside_checkpoint and f.has(name)
+    )
     file = file / _FILES[0] if file and file.is_dir() else file or next(beside, None)
     fields = _read(file) if file else {}
     origin = str(file) if fields else ""

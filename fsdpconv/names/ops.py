@@ -218,6 +218,32 @@ class Permute(NamedTuple):
         return self._replace(undo=not self.undo)
 
 
+class Regroup(NamedTuple):
+    """Within each of `groups` blocks of rows, `outer` runs of `inner` parts become `inner` runs of `outer` parts.
+
+    So q, k and v that go head by head become all of q, then k, then v, with the heads as `outer` and 3 as `inner`.
+    """
+
+    outer: int
+    inner: int
+    groups: int = 1
+    slots: tuple[int, ...] | None = None
+    """The rule's tensors that are regrouped, if not all."""
+
+    def apply(self, operands: Operands) -> Operands:
+        return {
+            position: self._regroup(tensor) if self.slots is None or position.slot in self.slots else tensor
+            for position, tensor in operands.items()
+        }
+
+    def _regroup(self, tensor: LazyTensor) -> LazyTensor:
+        parts = _unfolded(tensor, _axis(tensor, 0), (self.groups, self.outer, self.inner, -1))
+        return views.reshape(views.transpose(parts, 1, 2), tensor.shape)
+
+    def inverse(self) -> Op:
+        return self._replace(outer=self.inner, inner=self.outer)
+
+
 class Unfold(NamedTuple):
     """One axis as several of the given sizes, of which one may be -1."""
 

@@ -54,14 +54,13 @@ def recognise(
     try:
         if config.model_type not in trainer.model_types:
             raise UnsupportedError(
-                f"These are {trainer.name}'s names, which are mapped to {some(trainer.model_types, 12)}, but not to "
+                f"These are {trainer.name}'s names, which are mapped to {some(trainer.model_types, 40)}, but not to "
                 f"'{config.model_type}'. Check --model, or keep them with --names stored."
             )
         if trainer.doubt and not chosen and saved_by(files) is not trainer:
             raise AmbiguousError(trainer.doubt)
-        run = SavedRun(
-            {name.removeprefix(prefix): each for name, each in tensors.items()}, config, trainer.settings(files)
-        )
+        inside = {name.removeprefix(prefix): each for name, each in tensors.items()}
+        run = SavedRun(inside, config, trainer.settings(files), is_named=chosen is not None)
         rules = [each._replace(before=tuple(prefix + name for name in each.before)) for each in trainer.rules(run)]
     except Error as error:  # It stops only a job that wants the published names.
         return Naming(trainer.name, obstacle=error)
@@ -86,7 +85,7 @@ def _identified(
     too: torchtitan and lingua can both have exactly Meta's.
     """
     for trainer, sign in _SIGNS.items():
-        pattern = re.compile(rf"((?:.*\.)?)(?:{sign})")
+        pattern = re.compile(rf"((?:.*?\.)??)(?:{sign})")
         match = min(filter(None, map(pattern.fullmatch, signs)), key=lambda match: len(match[1]), default=None)
         if match is None or not (trainer is chosen or trainer.confirms(tensors[match[0]], config)):
             continue

@@ -79,7 +79,10 @@ def report_differences(pairs: Iterable[Pair], run: SavedRun) -> None:
 
 def ties_head(settings: Mapping[str, Any]) -> bool:
     """Whether they say that the head shared the embedding's weights."""
-    is_shared = any(settings.get(name) is True for name in ("share_embeddings_and_output_weights", "weight_tying"))
+    is_shared = any(
+        settings.get(name) is True
+        for name in ("share_embeddings_and_output_weights", "weight_tying", "tie_word_embeddings")
+    )
     return is_shared or settings.get("untie_embeddings_and_output_weights") is False
 
 
@@ -93,7 +96,7 @@ def unsupported(setting: str, value: Any) -> UnsupportedError:
 def _shape_of_attention(settings: Mapping[str, Any], config: Config, words: Words) -> Iterator[Pair]:
     field = "n_head" if "n_head" in config.fields else "num_attention_heads"
     yield Pair(words.heads, settings.get(words.heads), field, config.number(field))
-    if config.number("num_key_value_heads") and config.model_type != "deepseek_v3":
+    if config.number("num_key_value_heads") and not config.number("kv_lora_rank"):
         attention = Attention.of(config)
         yield Pair(words.groups, settings.get(words.groups), "num_key_value_heads", attention.groups)
         yield Pair(words.head_size, settings.get(words.head_size), "head_dim", attention.size)

@@ -1,4 +1,4 @@
-"""Names with gaps: `{layer}` at the end of a step stands for a number, and one `*` for any steps, or none.
+"""Names with gaps: `{layer}` within a step stands for a number, and one `*` for any steps, or none.
 
 >>> Template("*.layers.{n}.mlp.weight").match("model.layers.3.mlp.weight")
 {'*': 'model', 'n': '3'}
@@ -8,6 +8,7 @@ import re
 
 Gaps = dict[str, str]
 _ANY = "*"
+_WILDCARD = (_ANY, "", "")
 _NUMBER = re.compile(r"[0-9]+|\{\w+\}")
 
 
@@ -18,25 +19,26 @@ def folded(name: str) -> str:
 
 class Template:
     def __init__(self, text: str) -> None:
-        # Each step as its fixed start, and the name of the gap that follows, if any.
-        self._steps = [(stem, gap.rstrip("}")) for stem, _, gap in (step.partition("{") for step in text.split("."))]
-        self.numbers = [gap for _, gap in self._steps if gap]
+        # Each step as its fixed start, the name of the gap that follows, if any, and its fixed end.
+        parts = (step.partition("{") for step in text.split("."))
+        self._steps = [(stem, *rest.partition("}")[::2]) for stem, _, rest in parts]
+        self.numbers = [gap for _, gap, _ in self._steps if gap]
         """The names of the numbered gaps, in order."""
-        self.has_wildcard = (_ANY, "") in self._steps
+        self.has_wildcard = _WILDCARD in self._steps
 
     def match(self, name: str) -> Gaps | None:
         steps = name.split(".")
         if self.has_wildcard and len(steps) + 1 >= len(self._steps):
-            first = self._steps.index((_ANY, ""))
+            first = self._steps.index(_WILDCARD)
             stop = first + len(steps) - len(self._steps) + 1
             steps[first:stop] = [".".join(steps[first:stop])]
         if len(steps) != len(self._steps):
             return None
         gaps = {}
-        for (stem, gap), step in zip(self._steps, steps, strict=True):
+        for (stem, gap, end), step in zip(self._steps, steps, strict=True):
             if gap:
-                gaps[gap] = number = step[len(stem) :]
-                if not (step.startswith(stem) and number.isascii() and number.isdigit()):
+                gaps[gap] = number = step[len(stem) : len(step) - len(end)]
+                if not (step.startswith(stem) and step.endswith(end) and number.isascii() and number.isdigit()):
                     return None
             elif stem == _ANY:
                 gaps[_ANY] = step
@@ -45,5 +47,7 @@ class Template:
         return gaps
 
     def fill(self, gaps: Gaps) -> str:
-        steps = [gaps[_ANY] if stem == _ANY else stem + gaps[gap] if gap else stem for stem, gap in self._steps]
+        steps = [
+            gaps[_ANY] if stem == _ANY else stem + gaps[gap] + end if gap else stem for stem, gap, end in self._steps
+        ]
         return ".".join(step for step in steps if step)

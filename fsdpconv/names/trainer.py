@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fsdpconv.errors import DamagedError
@@ -28,9 +28,16 @@ class SavedRun:
     config: Config
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The trainer's own, where it stored them."""
+    is_named: bool = False
+    """Whether the user has named the trainer."""
     remarks: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     """A table adds to these two what the user should know, and what is wrong, once it is applied."""
+
+    def of_text_side(self) -> SavedRun:
+        """With the config of a multimodal model's language model. Remarks and problems still go to this run."""
+        fields = self.config.text | {"model_type": self.config.text.get("model_type") or self.config.model_type}
+        return replace(self, config=replace(self.config, fields=fields))
 
     def rows(self, name: str) -> int:
         return self.tensors[name].shape[0] if name in self.tensors and self.tensors[name].shape else 0

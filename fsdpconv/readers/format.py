@@ -29,8 +29,10 @@ class Format(NamedTuple):
     """What the user means by pointing at one of a candidate's files, if not the whole."""
     pointers: tuple[str, ...] = ()
     """The text files, one folder up, in which the trainer names the checkpoint to go on from."""
-    subfolders: tuple[str, ...] = ()
-    """The folders beside its files that belong to them, and so hold no other checkpoint."""
+    owns_subfolder: Callable[[str], object] = lambda name: False
+    """Tells the folders beside its files that belong to them, and so hold no other checkpoint."""
+    claim_subfolders: Callable[[Place, list[str]], list[Candidate]] = lambda folder, names: []
+    """As `claim`, for a format whose folder holds nothing but further folders."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,95 +1,122 @@
-"""Megatron Core's GPTModel, as its torch_dist format records it: every tensor whole, whatever the parallelism."""
+"""Megatron Core's GPTModel, with every tensor whole, and the multimodal models that trainers build around it."""
 
 import re
+from functools import partial
 
-from fsdpconv.names.ops import Split, Unstack
+from fsdpconv.errors import AmbiguousError
+from fsdpconv.names.ops import Regroup, Unstack
 from fsdpconv.names.rules import Rule, rule
-from fsdpconv.names.trainer import (
-    LLAMA_ENDS,
-    Attention,
-    SavedRun,
-    Trainer,
-    layers,
-    modules,
-    vocabulary,
-    without_padding,
-)
+from fsdpconv.names.saved_files import SavedFiles
+from fsdpconv.names.trainer import SavedRun, Trainer, layers, modules, vocabulary, without_padding
+from fsdpconv.names.trainers.megatron_families import FAMILIES, MULTIMODAL, family_of
+from fsdpconv.names.trainers.megatron_layers import layer_rules, mlp
 from fsdpconv.names.trainers.megatron_settings import stored_settings, validate_against_config
 
-_EMBEDDING = "embedding.word_embeddings"
-_DENSE = ("llama", "mistral", "qwen2", "qwen3")
-_MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3")
-_USUAL_MLP = ("gate_proj", "up_proj", "down_proj")
+_TEXT = "language_model."
+_PREDICTION_LAYER = re.compile(r"(?:language_model\.)?mtp\.layers\.([0-9]{1,3})\.")
+_LEAVES = ("weight", "bias")
 
-# A norm is either a module of its own, or fused into the linear layer that follows it, as in Transformer Engine.
-_NORMS = {
-    "input_layernorm": ("input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"),
-    "post_attention_layernorm": ("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"),
-}
-_QK_NORMS = {f"self_attn.{x}_norm": (f"self_attention.{x}_layernorm.weight",) for x in "qk"}
-_LATENT_NORMS = {
-    f"self_attn.{x}_a_layernorm": (
-        f"self_attention.{x}_layernorm.weight",
-        f"self_attention.linear_{x}_up_proj.layer_norm_weight",
+
+def _rules(run: SavedRun, *, is_swift: bool = False) -> list[Rule]:
+    whole, run = run.config, run.of_text_side()
+    family = family_of(run.config)
+    validate_against_config(run, family)
+    if family.has_gated_delta and not (is_swift or run.settings or run.is_named):
+        raise AmbiguousError(
+            "ms-swift stores the norm inside a gated delta net as it is, and Megatron's other trainers store it less "
+            "one. Nothing here says which wrote it. Pass --trainer ms-swift or --trainer megatron."
+        )
+    layer = layer_rules(run.config, family, is_swift=is_swift)
+
+    # Without a tower, the result is the language model alone.
+    stored, published = (
+        (_TEXT, "model.language_model") if any(name.startswith(_TEXT) for name in run.tensors) else ("", "model")
     )
-    for x in ("q", "kv")
-}
-_LATENT = {
-    "self_attention.linear_q_proj": "self_attn.q_proj",
-    "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
-    "self_attention.linear_q_up_proj": "self_attn.q_b_proj",
-    "self_attention.linear_kv_down_proj": "self_attn.kv_a_proj_with_mqa",
-    "self_attention.linear_kv_up_proj": "self_attn.kv_b_proj",
-}
+    embedding = f"{stored}embedding.word_embeddings"
+    trim = without_padding(run, embedding, always=True)
+    rules = vocabulary(run, (embedding, f"{stored}output_layer"), (f"{published}.embed_tokens", "lm_head"), trim)
+    rules += modules({f"{stored}decoder.final_layernorm": f"{published}.norm"})
+    rules += _stack(f"{stored}decoder.layers", f"{published}.layers", layer)
+    for number in sorted({int(match[1]) for match in map(_PREDICTION_LAYER.match, run.tensors) if match}):
+        rules += _prediction_layer(f"{stored}mtp.layers.{number}", number, layer, family.predicts_in, run)
+    return rules + (_tower(whole.fields.get("vision_config") or {}) if stored else [])
 
 
-def _rules(run: SavedRun) -> list[Rule]:
-    validate_against_config(run)
-    model_type = run.config.model_type
-    is_latent = model_type == "deepseek_v3"
-    norms = _NORMS | (_LATENT_NORMS if is_latent else _QK_NORMS)
-    layer = [rule(name, f"{published}.weight") for published, names in norms.items() for name in names]
-    layer += modules({"self_attention.linear_proj": "self_attn.o_proj"} | (_LATENT if is_latent else {}))
-    if not is_latent:
-        layer += Attention.of(run.config).fused("self_attention.linear_qkv", grouped=True)
-    layer += _mlp("mlp", "mlp") + (_experts(model_type) if model_type in _MIXTURES else [])
-    # Layers that are all alike are stacked along a first axis, under one name.
-    stacked = [_unstacked(each.within("decoder.layers", "model.layers.{n}")) for each in layer]
-    ends = vocabulary(run, (_EMBEDDING, "output_layer"), LLAMA_ENDS, without_padding(run, _EMBEDDING, always=True))
-    return [*ends, *modules({"decoder.final_layernorm": "model.norm"}), *stacked, *layers("decoder.layers", layer)]
+def _stack(stored: str, published: str, layer: list[Rule]) -> list[Rule]:
+    """Layers that are all alike may be stacked along a first axis, under one name."""
+    stacked = [each.within(stored, f"{published}.{{n}}")._replace(ops=(Unstack(), *each.ops)) for each in layer]
+    return [*stacked, *layers(stored, layer, published)]
 
 
-def _unstacked(each: Rule) -> Rule:
-    return each._replace(ops=(Unstack(), *each.ops))
+def _prediction_layer(stored: str, number: int, layer: list[Rule], place: str, run: SavedRun) -> list[Rule]:
+    if place == "layers":
+        top = inner = f"model.layers.{(run.config.number('num_hidden_layers') or 0) + number}"
+        names = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "final_layernorm": "shared_head.norm"}
+    elif place == "mtp" and number == 0:
+        top, inner = "mtp", "mtp.layers.0"
+        names = {
+            "enorm": "pre_fc_norm_embedding",
+            "hnorm": "pre_fc_norm_hidden",
+            "eh_proj": "fc",
+            "final_layernorm": "norm",
+        }
+    else:
+        return []
+    rules = modules({f"{stored}.{old}": f"{top}.{new}" for old, new in names.items()})
+    return rules + [
+        each.within(f"{stored}.{name}", inner) for name in ("transformer_layer", "mtp_model_layer") for each in layer
+    ]
 
 
-def _mlp(stored: str, published: str, names: tuple[str, str, str] = _USUAL_MLP) -> list[Rule]:
-    """linear_fc1 is all of the gate's rows, and then all of up's."""
-    rules = []
-    for leaf in ("weight", "bias"):
-        gate, up, down = (f"{published}.{name}.{leaf}" for name in names)
-        rules += [rule(f"{stored}.linear_fc1.{leaf}", (gate, up), Split(0)), rule(f"{stored}.linear_fc2.{leaf}", down)]
-    return rules
+def _tower(vision: dict[str, object]) -> list[Rule]:
+    """ms-swift and Megatron Bridge may keep transformers' own modules. The others rebuild Qwen's as `vision_model`."""
+    parts = ("visual", "vision_tower", "multi_modal_projector")
+    own = [rule(f"{holder}{name}.*", f"model.{name}.*") for holder in ("visual.", "") for name in parts]
+    heads = vision.get("num_heads")
+    if type(heads) is not int:
+        return own
+
+    block = modules({"self_attention.linear_proj": "attn.proj"})
+    for leaf in _LEAVES:
+        block += [
+            rule(f"self_attention.linear_qkv.{leaf}", f"attn.qkv.{leaf}", Regroup(heads, 3)),
+            rule(f"self_attention.linear_qkv.layer_norm_{leaf}", f"norm1.{leaf}"),
+            rule(f"mlp.linear_fc1.layer_norm_{leaf}", f"norm2.{leaf}"),
+        ]
+    if "deepstack_visual_indexes" in vision or "num_position_embeddings" in vision:  # Qwen3-VL's, which has no gate.
+        block += modules({f"mlp.linear_fc{number}": f"mlp.linear_fc{number}" for number in (1, 2)})
+        merger = modules({"patch_norm": "norm", "linear_fc1": "linear_fc1", "linear_fc2": "linear_fc2"})
+        ends = [each.within("merger", "merger") for each in merger]
+        ends += layers("decoder.deepstack_merger_list", merger, "deepstack_merger_list")
+    else:
+        block += mlp("mlp", "mlp")
+        merger_mlp = {"projection.encoder.linear_fc1": "merger.mlp.0", "projection.encoder.linear_fc2": "merger.mlp.2"}
+        ends = modules({"decoder.final_layernorm": "merger.ln_q"} | merger_mlp)
+    ends += modules({name: name for name in ("patch_embed.proj", "pos_embed")})
+    return own + [
+        each.within("vision_model", "model.visual") for each in (*ends, *_stack("decoder.layers", "blocks", block))
+    ]
 
 
-def _experts(model_type: str) -> list[Rule]:
-    block, names = ("block_sparse_moe", ("w1", "w3", "w2")) if model_type == "mixtral" else ("mlp", _USUAL_MLP)
-    rules = [rule("mlp.router.weight", f"{block}.gate.weight")]
-    rules += map(_unstacked, _mlp("mlp.experts.experts", f"{block}.experts.{{expert}}", names))
-    if model_type == "qwen2_moe":
-        rules += _mlp("mlp.shared_experts", "mlp.shared_expert")
-        rules.append(rule("mlp.shared_experts.gate_weight", "mlp.shared_expert_gate.weight"))
-    if model_type == "deepseek_v3":
-        rules += _mlp("mlp.shared_experts", "mlp.shared_experts")
-        rules.append(rule("mlp.router.expert_bias", "mlp.gate.e_score_correction_bias"))
-    return rules
+def _saved_by_swift(files: SavedFiles) -> bool:
+    """It stores its own arguments among Megatron's, and in args.json."""
+    names = stored_settings(files).keys() | files.json("args.json").keys()
+    return not names.isdisjoint(("swift_version", "tuner_type", "train_type", "mcore_model"))
 
 
 MEGATRON = Trainer(
     "Megatron",
-    re.compile(r"decoder\.layers\.(\d+\.)?self_attention\.linear_proj\.weight"),
-    (*_DENSE, *_MIXTURES),
+    re.compile(
+        r"(language_model\.)?decoder\.layers\.(\d+\.)?self_attention\.(linear_proj|linear_qkv|out_proj)\.weight"
+    ),
+    (*FAMILIES, *MULTIMODAL),
     _rules,
-    ("output_layer.weight",),
+    ("output_layer.weight", f"{_TEXT}output_layer.weight"),
     settings=stored_settings,
+)
+MS_SWIFT = MEGATRON._replace(
+    name="ms-swift",
+    rules=partial(_rules, is_swift=True),
+    saved=lambda files: files.has(r"iter_\d+|release|latest_checkpointed_iteration\.txt") and _saved_by_swift(files),
+    shares_names=lambda other, *_, has_saved: other is MEGATRON and has_saved,
 )

@@ -7,68 +7,86 @@ from typing import Any
 from fsdpconv.containers.torch_file import open_torch_file
 from fsdpconv.containers.unpickler import Record
 from fsdpconv.model.config import Config
-from fsdpconv.names.attention_settings import UNSCALED, Setting, compare_scaling, compare_theta, yarn_gain
+from fsdpconv.model.rope import PARAMETERS, PARTIAL
+from fsdpconv.names.attention_settings import UNSCALED, Setting, compare_scaling, compare_theta, stated_rope, yarn_gain
 from fsdpconv.names.saved_files import SavedFiles, is_plain
 from fsdpconv.names.settings import Pair, Words, report_differences, unsupported, validate_settings
 from fsdpconv.names.trainer import Attention, SavedRun
+from fsdpconv.names.trainers.megatron_families import Family
 from fsdpconv.readers.checkpoint import dotted
 
 Settings = Mapping[str, Any]
 
 # Each changes what the stored values mean, or what is computed with them, and no mapped model does likewise.
 _UNSUPPORTED = (
-    "activation_func_clamp_value",
-    "apply_layernorm_1p",
     "apply_residual_connection_post_layernorm",
-    "attention_output_gate",
-    "glu_linear_offset",
-    "layernorm_zero_centered_gamma",
     "moe_apply_probs_on_input",
     "moe_mlp_glu_interleave_size",
     "no_rope_freq",
     "qk_l2_norm",
-    "quick_geglu",
     "rotary_interleaved",
     "squared_relu",
     "use_mup",
 )
-# The fields of each mixture's router, with transformers' defaults. What a type has no field for is fixed.
-_ROUTERS: dict[str, dict[str, Any]] = {
-    "mixtral": {},
-    "qwen2_moe": {"norm_topk_prob": False},
-    "qwen3_moe": {"norm_topk_prob": False},
-    "deepseek_v3": {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
-}
+_LESS_ONE = ("apply_layernorm_1p", "layernorm_zero_centered_gamma")
+# The share of each head that RoPE rotates, where a config does not say.
+_ROTATED = {"glm4_moe": 0.5, "qwen3_next": 0.25, "qwen3_5": 0.25, "qwen3_5_moe": 0.25}
 
 
-def validate_against_config(run: SavedRun) -> None:
+def validate_against_config(run: SavedRun, family: Family) -> None:
     settings, config = run.settings, run.config
-    for name, is_supported in _support(settings, config):
-        if not is_supported:
+    for name, is_supported in _support(settings, config, family):
+        if name in settings and not is_supported:
             raise unsupported(name, settings[name])
     # Without that flag, num_query_groups has a default of 1 that is not used.
     groups = "num_query_groups" if settings.get("group_query_attention", True) else "num_attention_heads"
     epsilon = "norm_epsilon" if "norm_epsilon" in settings else "layernorm_epsilon"
     validate_settings(run, Words("num_attention_heads", groups, "kv_channels", epsilon, "vocab_size"))
-    report_differences(_layers(settings, config), run)
-    if config.model_type in _ROUTERS and (settings.get("num_experts") or settings.get("num_moe_experts")):
-        report_differences(_router(settings, config), run)
-    compare_theta(run, Setting("rotary_base", settings.get("rotary_base")))
+    report_differences(_layers(settings, config, family), run)
+    if family.router is not None and (settings.get("num_experts") or settings.get("num_moe_experts")):
+        report_differences(_router(settings, config, family), run)
+
+    theta = settings.get("rotary_base")
+    if family.name == "gemma3":  # Megatron Bridge has a base for the local layers, and one for the global ones.
+        for kind, each in zip(
+            ("sliding_attention", "full_attention"),
+            theta if isinstance(theta, list | tuple) else (None, theta),
+            strict=False,
+        ):
+            compare_theta(run, Setting("rotary_base", each), kind)
+        if isinstance(theta, list | tuple) and (factor := settings.get("rope_scaling_factor")):
+            compare_scaling(
+                run, Setting("rope_scaling_factor", factor, {"rope_type": "linear", "factor": factor}), "full_attention"
+            )
+        return
+    compare_theta(run, Setting("rotary_base", theta))
     if scaling := _latent_scaling(settings) if settings.get("multi_latent_attention") else _rope_scaling(settings):
         compare_scaling(run, scaling)
 
 
-def _support(settings: Settings, config: Config) -> Iterator[tuple[str, bool]]:
+def _support(settings: Settings, config: Config, family: Family) -> Iterator[tuple[str, bool]]:
     """Settings that the config has no field for, and whether the model computes what they ask."""
+    is_gpt_oss, is_gemma = family.name == "gpt_oss", family.name.startswith("gemma")
     yield from ((name, not settings.get(name)) for name in _UNSUPPORTED)
-    yield "rotary_percent", settings.get("rotary_percent") in (None, 1)
+    is_less_one = any(map(settings.get, _LESS_ONE))
+    yield from (
+        (name, is_less_one == family.has_norms_less_one or bool(settings.get(name)) != is_less_one)
+        for name in _LESS_ONE
+    )
+    yield "attention_output_gate", bool(settings.get("attention_output_gate")) == family.has_gated_delta
+    yield "quick_geglu", is_gpt_oss or not settings.get("quick_geglu")
+    yield "activation_func_clamp_value", bool(settings.get("activation_func_clamp_value")) == is_gpt_oss
+    yield "glu_linear_offset", (settings.get("glu_linear_offset") or 0) == int(is_gpt_oss)
+    yield "softmax_type", (settings.get("softmax_type") or "vanilla") == ("learnable" if is_gpt_oss else "vanilla")
+    yield "rotary_percent", family.name in _ROTATED or settings.get("rotary_percent") in (None, 1)
     yield "position_embedding_type", settings.get("position_embedding_type") not in ("none", "relative")
-    yield "softmax_type", settings.get("softmax_type") in (None, "vanilla")
     scale = settings.get("softmax_scale")
-    if isinstance(scale, float) and config.model_type != "deepseek_v3":
+    if isinstance(scale, float) and not family.has_latent_attention and not is_gemma:
         yield "softmax_scale", math.isclose(scale, Attention.of(config).size ** -0.5, rel_tol=1e-4)
-    has_window = config.model_type in ("mistral", "mixtral") or bool(config.fields.get("use_sliding_window"))
-    yield "window_size", has_window or _window(settings) is None
+    has_window = (
+        family.name in ("mistral", "mixtral") or is_gpt_oss or is_gemma or config.fields.get("use_sliding_window")
+    )
+    yield "window_size", bool(has_window) or _window(settings) is None
 
 
 def _window(settings: Settings) -> int | None:
@@ -79,34 +97,49 @@ def _window(settings: Settings) -> int | None:
     )
 
 
-def _layers(settings: Settings, config: Config) -> Iterator[Pair]:
-    fields = config.fields
-    if isinstance(settings.get("swiglu"), bool):
-        wanted = "silu" if settings["swiglu"] else "gelu"
-        yield Pair(
-            "swiglu",
-            settings["swiglu"],
-            "hidden_act",
-            str(fields.get("hidden_act", "silu")).replace("swish", "silu"),
-            wanted,
-        )
+def _layers(settings: Settings, config: Config, family: Family) -> Iterator[Pair]:
+    fields, rope = config.fields, stated_rope(config)
+    if family.name.startswith("gemma"):
+        if isinstance(scale := settings.get("softmax_scale"), float) and scale > 0:
+            yield Pair(
+                "softmax_scale",
+                scale,
+                "query_pre_attn_scalar",
+                fields.get("query_pre_attn_scalar", 256),
+                round(scale**-2),
+            )
+        for name in ("attn_logit_softcapping", "final_logit_softcapping"):
+            yield Pair(name, settings.get(name), name, fields.get(name))
+    elif family.name == "gpt_oss":
+        clamp = "activation_func_clamp_value"
+        yield Pair(clamp, settings.get(clamp), "swiglu_limit", fields.get("swiglu_limit", 7.0))
+    elif isinstance(settings.get("swiglu"), bool):
+        stated = str(fields.get("hidden_act", "silu")).replace("swish", "silu")
+        yield Pair("swiglu", settings["swiglu"], "hidden_act", stated, "silu" if settings["swiglu"] else "gelu")
+    if family.name in _ROTATED:
+        share = rope.get(PARTIAL, _ROTATED[family.name])
+        yield Pair("rotary_percent", settings.get("rotary_percent"), f"{PARAMETERS}.{PARTIAL}", share)
+    yield Pair("mrope_section", settings.get("mrope_section"), f"{PARAMETERS}.mrope_section", rope.get("mrope_section"))
+    for name in (
+        ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim") if family.has_gated_delta else ()
+    ):
+        yield Pair(f"linear_{name}", settings.get(f"linear_{name}"), f"linear_{name}", fields.get(f"linear_{name}"))
     # transformers counts the token itself too. Some converters copy the number without allowing for that.
     if (window := _window(settings)) and fields.get("sliding_window") != window:
         yield Pair(
             "window_size", settings["window_size"], "sliding_window", fields.get("sliding_window") or 0, window + 1
         )
-    if config.model_type == "deepseek_v3":
+    if family.has_latent_attention:
         yield Pair("multi_latent_attention", True, "rope_interleave", fields.get("rope_interleave", True))
 
 
-def _router(settings: Settings, config: Config) -> Iterator[Pair]:
-    defaults = _ROUTERS[config.model_type]
+def _router(settings: Settings, config: Config, family: Family) -> Iterator[Pair]:
+    defaults, scoring = family.router or {}, family.scoring
     fixed = {"norm_topk_prob": True, "routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1}
     stated = fixed | {field: config.fields.get(field, default) for field, default in defaults.items()}
     yield Pair(
         "moe_router_topk", settings.get("moe_router_topk"), "num_experts_per_tok", config.number("num_experts_per_tok")
     )
-    scoring = "sigmoid" if config.model_type == "deepseek_v3" else "softmax"
     if settings.get("moe_router_score_function", scoring) != scoring:
         raise unsupported("moe_router_score_function", settings["moe_router_score_function"])
     for setting, field, wanted in _routing(settings, scoring, stated):
@@ -137,6 +170,14 @@ def _routing(settings: Settings, scoring: str, stated: dict[str, Any]) -> Iterat
 
 def _rope_scaling(settings: Settings) -> Setting | None:
     """None where the settings do not say."""
+    if settings.get("position_embedding_type") == "yarn":
+        names = {"factor": "rotary_scaling_factor", "truncate": "correction_range_round_to_int"}
+        names |= {
+            name: name
+            for name in ("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+        }
+        yarn = {field: value for field, name in names.items() if (value := settings.get(f"yarn_{name}")) is not None}
+        return Setting("position_embedding_type", "yarn", {"rope_type": "yarn"} | yarn) if "factor" in yarn else None
     if settings.get("use_rope_scaling"):
         bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
         factor = settings.get("rope_scaling_factor", 8.0)
@@ -179,6 +220,8 @@ def stored_settings(files: SavedFiles) -> Settings:
     common = items[0].load() if items else None
     if common is None and files.folders and "common.pt" in files.folders[0].names:
         common = open_torch_file((files.folders[0].place / "common.pt").open()).root
+    if ("args",) in files.checkpoint.values:  # In the per-rank files and in fsdp_dtensor, beside the weights.
+        common = {"args": files.checkpoint.values["args",].load()}
     common = common[0] if isinstance(common, list) and common else common
     arguments = common.get("args") if isinstance(common, dict) else None
     fields = arguments.fields if isinstance(arguments, Record) else arguments if isinstance(arguments, dict) else {}

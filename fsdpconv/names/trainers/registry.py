@@ -2,20 +2,25 @@
 
 from fsdpconv.names.trainer import Trainer
 from fsdpconv.names.trainers.litgpt import LITGPT
-from fsdpconv.names.trainers.megatron import MEGATRON
+from fsdpconv.names.trainers.megatron import MEGATRON, MS_SWIFT
 from fsdpconv.names.trainers.meta import GPT_FAST, LINGUA, META
 from fsdpconv.names.trainers.nanogpt import NANOGPT
+from fsdpconv.names.trainers.nanotron import NANOTRON
 from fsdpconv.names.trainers.olmo_core import OLMO_CORE
+from fsdpconv.names.trainers.prime_rl import PRIME_RL
 from fsdpconv.names.trainers.torchtitan import TORCHTITAN
 from fsdpconv.names.trainers.torchtune import TORCHTUNE
 
 TRAINERS = (
     MEGATRON,
+    MS_SWIFT,
+    NANOTRON,
     OLMO_CORE,
     TORCHTUNE,
     LITGPT,
     NANOGPT,
     TORCHTITAN,
+    PRIME_RL,
     Trainer("Lightning", saved=lambda files: "pytorch-lightning_version" in files.keys),
     Trainer("OLMo", saved=lambda files: "modules" in files.keys),
     Trainer(

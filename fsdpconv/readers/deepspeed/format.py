@@ -183,5 +183,5 @@ DEEPSPEED = Format(
     _read,
     narrowed=_narrowed,
     pointers=("latest", "latest_universal"),
-    subfolders=(_UNIVERSAL_FOLDER,),
+    owns_subfolder=lambda name: name == _UNIVERSAL_FOLDER,
 )

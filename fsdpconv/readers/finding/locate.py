@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError, Error
 from fsdpconv.notes import Notes
+from fsdpconv.readers.checkpoint import dotted
 from fsdpconv.readers.finding.hints import (
     is_named_as_by_product,
     is_named_as_consolidated,
@@ -157,8 +158,17 @@ def _is_copy_of(best: Candidate, other: Candidate) -> bool:
         return False
     if best.sharded:
         return True
-    both_or_neither_adapter = other.pattern.startswith("adapter") == best.pattern.startswith("adapter")
+    both_or_neither_adapter = _is_an_adapter(other) == _is_an_adapter(best)
     return both_or_neither_adapter and other.subpath in (best.subpath, ("original",))
+
+
+def _is_an_adapter(candidate: Candidate) -> bool:
+    """Under PEFT, the Trainer's pytorch_model_fsdp.bin holds just the adapter too."""
+    if not candidate.pattern.startswith("pytorch_model_fsdp"):
+        return candidate.pattern.startswith("adapter")
+    with suppress(Error):
+        return any(".lora_" in dotted(path) for path in candidate.read().tensors)
+    return False
 
 
 def _is_one_save(inner: Candidate, folder: Place) -> bool:

@@ -10,7 +10,7 @@ from fsdpconv.storage.base import Place
 
 _SECOND_MODEL = re.compile(r"(^|[/_.-])(?i:critic|ema|swa|ref|reference|reward|rm|teacher|value)(?![a-z])")
 # These say how many files they have.
-_SELF_DESCRIBING = ("dcp", "deepspeed")
+_SELF_DESCRIBING = ("dcp", "deepspeed", "megatron-ranks", "nanotron")
 
 
 def name_of(candidate: Candidate) -> str:

@@ -38,7 +38,7 @@ def search(sources: Sequence[Place]) -> list[Candidate]:
 def holds_shards(folder: Place) -> bool:
     """Whether DCP or rank files lie in the folder or just below it. The steps in a run's folder do not count."""
     subfolders, names = folder.listing()
-    found = candidates_in(folder, names)
+    found = candidates_in(folder, names, subfolders)
     for name in subfolders:
         if is_searched(name) and not names_a_step(name):
             found += candidates_in(folder / name, (folder / name).listing_if_allowed()[1])
@@ -57,7 +57,9 @@ def _candidates_at(source: Place) -> list[Candidate]:
     elif source.is_dir():
         found = _join_siblings(list(_walk(source, (), {source.identity()})))
     elif source.is_file():
-        found = [_around_file(source)]
+        found = [each for each in _owners(source.parent) if str(source) in map(str, each.files)] or [
+            _around_file(source)
+        ]
     else:
         raise SourceError(f"{source} does not exist.")
     if not found:
@@ -69,10 +71,11 @@ def _candidates_at(source: Place) -> list[Candidate]:
 
 def _owners(folder: Place) -> list[Candidate]:
     """The checkpoint one level up that the folder is a part of, as `zero` is of a universal one."""
-    if not any(folder.name in format.subfolders for format in FORMATS):
+    if not any(format.owns_subfolder(folder.name) for format in FORMATS):
         return []
-    around = candidates_in(folder.parent, folder.parent.listing_if_allowed()[1])
-    return [candidate for candidate in around if folder.name in candidate.format.subfolders]
+    subfolders, names = folder.parent.listing_if_allowed()
+    around = candidates_in(folder.parent, names, subfolders)
+    return [candidate for candidate in around if candidate.format.owns_subfolder(folder.name)]
 
 
 def is_searched(folder_name: str) -> bool:
@@ -81,8 +84,8 @@ def is_searched(folder_name: str) -> bool:
 
 def _walk(folder: Place, subpath: tuple[str, ...], seen: set[str]) -> Iterator[Candidate]:
     subfolders, names = folder.listing_if_allowed() if subpath else folder.listing()
-    for candidate in candidates_in(folder, names):
-        subfolders = [name for name in subfolders if name not in candidate.format.subfolders]
+    for candidate in candidates_in(folder, names, subfolders):
+        subfolders = [name for name in subfolders if not candidate.format.owns_subfolder(name)]
         yield replace(candidate, subpath=subpath)
     if len(subpath) == _DEEPEST:
         return

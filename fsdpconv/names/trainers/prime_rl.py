@@ -1,0 +1,46 @@
+"""prime-rl's mixtures, which have transformers' names around torchtitan's experts. DeepSpeed's AutoEP has those too."""
+
+import re
+
+from fsdpconv.names.ops import Expect, Unstack
+from fsdpconv.names.rules import Rule, rule
+from fsdpconv.names.trainer import SavedRun, Trainer, layers
+from fsdpconv.tensors.lazy import LazyTensor
+
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_WITH_BIAS = ("glm4_moe", "deepseek_v3")
+_BIAS, _COUNTER = "mlp.expert_bias", ".mlp.tokens_per_expert"
+
+
+def _rules(run: SavedRun) -> list[Rule]:
+    model_type, width = run.config.model_type, run.config.number("hidden_size") or -1
+    layer = [rule("mlp.router.gate.weight", "mlp.gate.weight")]
+    for stored, published in _PROJECTIONS.items():
+        expect = Expect((-1, width, -1) if stored == "w2" else (-1, -1, width))
+        name = (
+            f"block_sparse_moe.experts.{{expert}}.{stored}"
+            if model_type == "mixtral"
+            else f"mlp.experts.{{expert}}.{published}"
+        )
+        layer += [
+            rule(f"mlp.experts.{stored}", f"{name}.weight", expect, Unstack()),
+            rule(f"mlp.experts.{stored}.{{expert}}", f"{name}.weight"),
+            rule(f"mlp.shared_expert.{stored}", f"mlp.shared_experts.{published}.weight"),
+        ]
+    if model_type in _WITH_BIAS:
+        names = (_BIAS, "mlp.router.e_score_correction_bias")
+        layer += [rule(name, "mlp.gate.e_score_correction_bias") for name in names]
+    return [*layers("model.layers", layer), rule("*", "*")]
+
+
+def _is_redundant(name: str, tensor: LazyTensor) -> bool:
+    return name.endswith(_COUNTER)
+
+
+PRIME_RL = Trainer(
+    "prime-rl",
+    re.compile(r"model\.layers\.\d+\.mlp\.router\.gate\.weight"),
+    ("mixtral", "qwen2_moe", "qwen3_moe", *_WITH_BIAS),
+    _rules,
+    is_redundant=_is_redundant,
+)
