@@ -49,6 +49,10 @@ def corrected(architecture: Architecture) -> Architecture:
     return replace(architecture, rules=rules, variants=saved)
 
 
+def is_corrected(architecture: Architecture) -> bool:
+    return architecture.name.startswith((*_RESPELLED, _WITH_TURNED_EXPERTS))
+
+
 def has_square_experts(architecture: Architecture) -> bool:
     """transformers 5 turns a published stack only if its shape calls for it, so a square one stays as in memory."""
     return architecture.name.startswith(_WITH_TURNED_EXPERTS) and any(

@@ -42,6 +42,12 @@ def forms_of(architecture: Architecture) -> list[Forms]:
     return found
 
 
+def lacks_a_level(form: Form, published: Form) -> bool:
+    return any(
+        published.names[0].split(".").count(level) > form.names[0].split(".").count(level) for level in TOWER_LEVELS
+    )
+
+
 def _between(memory: Form, published: Form, scopes: dict[str, str]) -> Iterator[Form]:
     first = memory.names[0]
     forms = [published]

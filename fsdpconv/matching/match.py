@@ -10,6 +10,8 @@ from functools import cached_property
 
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.matching.architecture import Architecture
+from fsdpconv.matching.corrections import is_corrected
+from fsdpconv.matching.forms import lacks_a_level
 from fsdpconv.matching.keys import Choice, KeyMapping, KnownKeys, map_keys
 from fsdpconv.matching.sources import ArchitectureSource
 from fsdpconv.model import roles
@@ -116,22 +118,26 @@ class Match:
         return self.keys.known_keys.architecture
 
     @property
-    def _published_forms(self) -> Choice:
-        return self.base_keys.used if self.base_keys else {}
+    def published_forms(self) -> Choice:
+        """Those of the base model, unless transformers 5 has saved that in a form which only it reads."""
+        if self.base_keys is None or is_corrected(self.architecture):
+            return {}
+        forms = self.keys.known_keys.forms
+        return {n: form for n, form in self.base_keys.used.items() if not lacks_a_level(form, forms[n].published)}
 
     @property
     def changes_forms(self) -> bool:
         """Whether publishing does more than change a prefix."""
-        target, forms = self._published_forms, self.keys.known_keys.forms
+        target, forms = self.published_forms, self.keys.known_keys.forms
         return any(form != target.get(number, forms[number].published) for number, form in self.keys.used.items())
 
     def naming(self) -> Naming:
         """The rules from the tensors' names to the published ones."""
-        return self.keys.naming(self._published_forms)
+        return self.keys.naming(self.published_forms)
 
     @cached_property
     def _from_memory(self) -> Table:
-        return self.keys.known_keys.from_memory(self._published_forms)
+        return self.keys.known_keys.from_memory(self.published_forms)
 
     def published(self, names: Iterable[str]) -> dict[str, list[str]]:
         """For each of the class's names in memory, the published names of what it holds."""

@@ -43,13 +43,10 @@ def find_text_side(match: Match, base: Matcher | None) -> TextSide | None:
     whole = found.architecture if found else None
     if whole is None or not (whole.embedding and whole.head):
         return None
-    # Both classes keep the embedding at the same place in their bare language model.
-    inside = alone.embedding.removeprefix(f"{alone.base_prefix}.")
-    if not alone.base_prefix or not whole.embedding.endswith(f".{inside}"):
-        return None
+    # The module that holds the embedding is the bare language model, in both classes.
     head, whole_head = (f"{each.removesuffix('.weight')}.*" for each in (alone.head, whole.head))
-    body = rule(f"{alone.base_prefix}.*", f"{whole.embedding.removesuffix(inside)}*")
-    return TextSide(alone, whole, [rule(head, whole_head), body])
+    body, whole_body = (f"{each.rsplit('.', 2)[0]}.*" for each in (alone.embedding, whole.embedding))
+    return TextSide(alone, whole, [rule(head, whole_head), rule(body, whole_body)])
 
 
 def whole_config(side: TextSide, given: Config, base: Config) -> Config:

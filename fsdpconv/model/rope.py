@@ -13,7 +13,7 @@ Fields = dict[str, Any]
 PARAMETERS, SCALING = "rope_parameters", "rope_scaling"
 THETA, PARTIAL = "rope_theta", "partial_rotary_factor"
 EVERY_LAYER, _FULL, _SLIDING = "", "full_attention", "sliding_attention"
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 class _FormOf4(NamedTuple):
@@ -65,6 +65,12 @@ def _form(section: Fields) -> _FormOf4:
     return _FORMS.get(str(section.get("model_type")), _FormOf4())
 
 
+def name_in_4(section: Fields, name: str) -> str:
+    """GPT-NeoX has its own for the usual ones."""
+    form = _form(section)
+    return {THETA: form.thetas.get(EVERY_LAYER, THETA), PARTIAL: form.partial}.get(name, name)
+
+
 def _by_kind_of_layer(section: Fields) -> dict[str, Fields]:
     """What `rope_parameters` says."""
     stated = section.get(PARAMETERS)
@@ -93,7 +99,7 @@ def settings(section: Fields, *, by_4: bool) -> dict[str, Fields]:
     form, newer = _form(section), _by_kind_of_layer(section)
     scaling = section.get(SCALING) if isinstance(section.get(SCALING), dict) else None
     found = {}
-    for kind in newer or form.thetas:
+    for kind in (newer or form.thetas) if EVERY_LAYER in form.thetas else form.thetas | newer:
         names = {THETA: form.thetas.get(kind, THETA), PARTIAL: form.partial}
         older = {key: section[name] for key, name in names.items() if section.get(name) is not None}
         rope = newer.get(kind, {})
@@ -136,14 +142,14 @@ def in_form_of_4(section: Fields, ropes: dict[str, Fields]) -> Fields:
     if not is_shared or (scaling == {"rope_type": "default"} and not form.needs_scaling):
         return fields | ({SCALING: None} if section.get(SCALING) else {})
 
-    kind, length, longest = scaling["rope_type"], scaling.get(_ORIGINAL_LENGTH), section.get("max_position_embeddings")
+    kind, length, longest = scaling["rope_type"], scaling.get(ORIGINAL_LENGTH), section.get("max_position_embeddings")
     if kind == "longrope":  # 4 reads this length beside `rope_scaling`, where 5 prefers it too.
-        length = section.get(_ORIGINAL_LENGTH) or length
-        fields |= {_ORIGINAL_LENGTH: length} if length else {}
+        length = section.get(ORIGINAL_LENGTH) or length
+        fields |= {ORIGINAL_LENGTH: length} if length else {}
     if (
         form.exact_keys
         and kind in (form.scalings or ())
-        and scaling.keys() - {"rope_type", _ORIGINAL_LENGTH} == set(form.exact_keys)
+        and scaling.keys() - {"rope_type", ORIGINAL_LENGTH} == set(form.exact_keys)
     ):
         return fields | {SCALING: {"type": kind} | {key: scaling[key] for key in form.exact_keys}}
     if kind == "longrope" and type(length) is int and type(longest) is int and length > 1:

@@ -10,7 +10,7 @@ from fsdpconv.containers.unpickler import Record
 from fsdpconv.model.folders import Folder
 from fsdpconv.storage.base import Place
 
-_FILE = "training_args.bin"
+TRAINING_ARGS = "training_args.bin"
 _CLOCK_SKEW = 60
 # TRL writes a model card above its checkpoints, and logs metrics of its own.
 _SIGNS_OF_TRL = {
@@ -49,14 +49,14 @@ class TrainingArgs(NamedTuple):
 
 def find_training_args(folders: list[Folder]) -> TrainingArgs | None:
     """The pickle is read as data. It also holds the Hub token, so nothing else is taken from it."""
-    folder = next((each for each in folders if each.beside_checkpoint and _FILE in each.names), None)
-    if folder is None or not has_torch_magic(file := (folder.place / _FILE).open()):
+    folder = next((each for each in folders if each.beside_checkpoint and TRAINING_ARGS in each.names), None)
+    if folder is None or not has_torch_magic(file := (folder.place / TRAINING_ARGS).open()):
         return None
     root = open_torch_file(file).root
     fields = root.fields if isinstance(root, Record) else root if isinstance(root, dict) else {}
     values = (fields.get(name) for name in ("eos_token", "chat_template_path", "output_dir"))
     eos_token, template, output_dir = (value if isinstance(value, str) and value else None for value in values)
-    return TrainingArgs(folder.place / _FILE, eos_token, template, output_dir)
+    return TrainingArgs(folder.place / TRAINING_ARGS, eos_token, template, output_dir)
 
 
 def is_run_of_trl(folders: list[Folder]) -> bool:

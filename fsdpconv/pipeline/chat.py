@@ -16,13 +16,14 @@ from fsdpconv.model.assets.chat_template import (
     with_one_template,
 )
 from fsdpconv.model.assets.file import Assets
-from fsdpconv.model.training_args import TrainingArgs, find_training_args, is_run_of_trl
+from fsdpconv.model.folders import Folder
+from fsdpconv.model.training_args import TRAINING_ARGS, TrainingArgs, find_training_args, is_run_of_trl
 
 
 def stored_arguments(job: Job) -> TrainingArgs | None:
     """None also where the run has saved its tokenizer, which has the template and the end token."""
     home = job.tokenizer_home
-    if home and home.beside_checkpoint and templates_in(home):
+    if home and home.beside_checkpoint and _has_trained_template(home, job):
         return None
     try:
         return find_training_args(job.folders)
@@ -91,10 +92,15 @@ def report_unsaved_chat(files: Assets, stops: Iterable[str], job: Job) -> None:
 
 
 def _is_at_hand(named: str, job: Job) -> bool:
-    """Whether the template that has been gathered is the trained one. --tokenizer may only name the base's again."""
-    if named in (job.options.model, job.options.tokenizer):
-        return True
-    if any(templates_in(folder) for folder in job.folders if folder.beside_checkpoint):
-        return True
-    chosen = templates_in(job.tokenizer) if job.tokenizer else {}
-    return bool(chosen) and not (job.base and chosen == templates_in(job.folders[-1]))
+    """Whether the template that has been gathered is the trained one."""
+    folders = [*filter(None, [job.tokenizer]), *(folder for folder in job.folders if folder.beside_checkpoint)]
+    return named in (job.options.model, job.options.tokenizer) or any(
+        _has_trained_template(each, job) for each in folders
+    )
+
+
+def _has_trained_template(folder: Folder, job: Job) -> bool:
+    """One that was not saved with the arguments may be no more than a copy of the base model's."""
+    templates = templates_in(folder)
+    is_the_bases = job.base is not None and templates == templates_in(job.folders[-1])
+    return bool(templates) and (TRAINING_ARGS in folder.names or not is_the_bases)

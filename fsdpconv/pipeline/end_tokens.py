@@ -15,6 +15,7 @@ from fsdpconv.job import Job
 from fsdpconv.model.assets import tokenizer
 from fsdpconv.model.assets.file import Assets
 from fsdpconv.model.config import Config
+from fsdpconv.model.set_config import parse_setting
 from fsdpconv.model.training_args import TrainingArgs
 from fsdpconv.text import some
 
@@ -47,6 +48,10 @@ class Gathered:
         ids = _listed(self.fields(_GENERATION).get(_FIELD))
         yield from filter(None, [tokenizer.end_token(self.fields)])
         yield from (token for token, number in self.added_ids.items() if number in ids)
+
+    def token_of(self, ids: list[int]) -> str | None:
+        """Only a special token can have been meant to end a text."""
+        return next((token for token, number in self.added_ids.items() if number in ids), None)
 
     def id_of(self, token: str) -> int | None:
         if token in self.added_ids:
@@ -89,6 +94,7 @@ def with_end_tokens(
         is_read = path == config.text_path or stated is not None
         # Without a generation_config.json, these are the stops. With one, a single id only names the tokenizer's own.
         is_only_own = _GENERATION in files and not is_given and not isinstance(stated, list)
+        is_only_own = is_only_own or config.class_name.endswith("Classification")  # BART's pools by it.
         if is_read and (stated != ids[0] if is_only_own else lacks(stated)) and (own or not is_only_own):
             config = config.with_field((*path, _FIELD), ids[0] if is_only_own else stops(stated), for_serving=True)
 
@@ -122,46 +128,55 @@ def _trained(
     current, home = tokenizer.end_token(gathered.fields), job.tokenizer_home
     base: Callable[[str], dict[str, Any]] = job.folders[-1].fields if job.base else lambda name: {}
     of_base = tokenizer.end_token(base)
-    is_set = config is not None and _FIELD in job.options.fields_set
     in_config = _listed(config.text.get(_FIELD)) if config else []
 
-    if is_set:
-        token = next((token for token, number in gathered.added_ids.items() if [number] == in_config[:1]), None)
-        return (current if current and gathered.id_of(current) in in_config else token), in_config
-    if arguments and arguments.eos_token and not arguments.clones_a_model and home:
+    if settings := [value for path, value in map(parse_setting, job.options.set_config) if path[-1] == _FIELD]:
+        ids = _listed(settings[-1])
+        return (current if current and gathered.id_of(current) in ids else gathered.token_of(ids[:1])), ids
+    has_own_config = config is not None and config.beside_checkpoint
+    if arguments and arguments.eos_token and not arguments.clones_a_model and (home or not has_own_config):
         if (number := gathered.id_of(arguments.eos_token)) is not None:
             return arguments.eos_token, [number]
-        job.notes.report(
-            Code.CHAT,
-            f"The run's end token was {arguments.eos_token!r}, which the tokenizer of {home.label} lacks.",
-            "Name the trained one with --tokenizer.",
-        )
+        fault = f"the tokenizer of {home.label} lacks it" if home else "no tokenizer was found"
+        message = f"The run's end token was {arguments.eos_token!r}, but {fault}."
+        job.notes.report(Code.CHAT, message, "Name the trained one with --tokenizer.")
         return None, []
-    # Other models' configs may use the field for something else: CLIP's for pooling, a speech model's for its codes.
-    is_language_model = (
-        config is None or config.class_name.endswith(_CAUSAL) or (config.text_path and _GENERATION in gathered.files)
-    )
-    is_chosen = home is not None and (home is job.tokenizer or home.beside_checkpoint)
-    is_new = is_chosen and current != of_base and (is_language_model or (of_base and _GENERATION in gathered.files))
-    if current and is_new:
-        number = gathered.id_of(current)
-        is_in_range = number is not None and number < ((config and config.number("vocab_size")) or number + 1)
-        return current, [number] if number is not None and is_in_range else []
 
-    # The tokenizer is the base's, so the run's configs tell. An id that is no special token is only a class's default.
-    of_run = in_config if config and config.beside_checkpoint else []
-    known = _listed(job.base_config.text.get(_FIELD)) if job.base_config else []
-    if not set(of_run) - set(known) and _GENERATION in gathered.files and job.base:
-        of_run, known = (
-            _listed(gathered.fields(_GENERATION).get(_FIELD)),
-            known + _listed(base(_GENERATION).get(_FIELD)),
-        )
-    new = [number for number in of_run if number not in known and number in gathered.added_ids.values()]
-    if not (new and is_language_model):
-        return None, []
-    if new[0] != of_run[0]:  # Further stops, behind the usual one.
-        return None, new
-    return next(token for token, number in gathered.added_ids.items() if number == new[0]), new
+    # What the run's configs have that the base's do not. One that was not made from the base's has a class's defaults.
+    stated = job.base_config.text if job.base_config else {}
+    is_derived = (
+        config is not None
+        and has_own_config
+        and config.text.get("bos_token_id") == stated.get("bos_token_id", config.text.get("bos_token_id"))
+    )
+    of_run, known = in_config if is_derived else [], _listed(stated.get(_FIELD))
+    if not set(of_run) - set(known) and job.base and (is_derived or not has_own_config):
+        of_run = _listed(gathered.fields(_GENERATION).get(_FIELD))
+        known += _listed(base(_GENERATION).get(_FIELD))
+    is_language_model = _generates_text(config)
+    new = [each for each in of_run if is_language_model and each not in known and gathered.token_of([each])]
+
+    if current and home and (home is job.tokenizer or home.beside_checkpoint):  # The trained tokenizer decides.
+        is_changed = of_base not in (None, current) and _GENERATION in gathered.files
+        is_as_published = current == of_base and not has_own_config and not new
+        number = gathered.id_of(current) if (is_language_model or is_changed) and not is_as_published else None
+        is_in_range = number is not None and number < ((config and config.number("vocab_size")) or number + 1)
+        return current, [
+            number,
+            *(each for each in new if each != number),
+        ] if number is not None and is_in_range else []
+    # A new id behind the usual one is only a further stop.
+    return (gathered.token_of(new[:1]) if new[:1] == of_run[:1] else None), new
+
+
+def _generates_text(config: Config | None) -> bool:
+    """Other models may use the end token's id for something else: CLIP for pooling, a speech model for its codes."""
+    if config is None:
+        return True
+    is_multimodal = bool(config.text_path) or "vision_config" in config.fields
+    return config.class_name.endswith(_CAUSAL) or (
+        is_multimodal and config.class_name.endswith("ForConditionalGeneration")
+    )
 
 
 def _token_in(fields: dict[str, Any]) -> object:

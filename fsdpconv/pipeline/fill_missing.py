@@ -20,7 +20,7 @@ def published_base(match: Match | None, job: Job) -> Tensors:
     """The weights of --model under the names that ours are published with; empty if there are none."""
     if not (match and match.base_keys and job.base):
         return {}
-    return match.base_keys.naming(match.base_keys.used, modernise=True).to_published(job.base.tensors).tensors
+    return match.base_keys.naming(match.published_forms, modernise=True).to_published(job.base.tensors).tensors
 
 
 def fill_missing(weights: Weights, resolved: Resolved, excluded: Sequence[str], job: Job) -> Weights:

@@ -27,8 +27,10 @@ _OWN_MODULE = re.compile(r"(^|\.)mtp(_\w+)?\.")
 def settle_prediction_layers(weights: Weights, resolved: Resolved, job: Job) -> Weights:
     """Takes them from the base model. Where that has none that fit, the config says that there are none."""
     config, match = weights.config, resolved.match
-    if config is None or match is None or job.options.names == "stored" or _prediction_layers(weights.tensors, config):
+    if config is None or match is None or job.options.names == "stored":
         return weights
+    if _prediction_layers(weights.tensors, config):
+        return _with_trained_ends(weights, match, adds_them=resolved.stored_naming.is_a_trainers)
     counts = _counts(config)
     is_wanted = all(counts.values()) and not _prediction_layers(resolved.left_out, config)
     if is_wanted and (carried := _from_base(weights, config, match, job)):
@@ -41,7 +43,7 @@ def settle_prediction_layers(weights: Weights, resolved: Resolved, job: Job) -> 
             if name in job.base_config.text or name in config.text:
                 config = config.with_field((*config.text_path, name), count, for_serving=True)
         weights = weights.remade(weights.tensors | carried, {}).with_fingerprint(job.base.identity())
-        return replace(weights, config=config)
+        return _with_trained_ends(replace(weights, config=config), match, adds_them=False)
 
     for name in counts.keys() - job.options.fields_set:
         if count := counts[name]:
@@ -80,25 +82,38 @@ def _from_base(weights: Weights, config: Config, match: Match, job: Job) -> Tens
     if not is_the_same or (quantized_modules(layers) and not weights.quantized_modules()):
         return {}
 
-    # DeepSeek's hold copies of the embedding and the head, which must follow a resized vocabulary.
-    published = match.published(filter(None, (architecture.embedding, architecture.head)))
-    embedding, head = (
-        weights.tensors.get(published.get(name or "", [""])[0]) for name in (architecture.embedding, architecture.head)
-    )
     old_depth, depth = (each.number("num_hidden_layers") or 0 for each in (base_config, config))
     carried = {}
     for name, tensor in layers.items():
-        trained = embedding if name.endswith("embed_tokens.weight") else None
-        trained = (head or embedding) if name.endswith("shared_head.head.weight") else trained
         if (layer := roles.layer_of(name)) is not None and not _OWN_MODULE.search(
             name
         ):  # The run may have pruned some.
             name = name.replace(f".{layer}.", f".{layer - old_depth + depth}.", 1)
-        carried[name] = trained if trained and trained.shape != tensor.shape else tensor
+        carried[name] = tensor
 
     options = job.options
     wanted = match_all(options.include, carried)[0] if options.include else carried.keys()
     return carried if wanted - match_all(options.exclude, carried)[0] == carried.keys() else {}
+
+
+def _with_trained_ends(weights: Weights, match: Match, *, adds_them: bool) -> Weights:
+    """DeepSeek's are published with copies of the embedding and the head, which must follow a resized vocabulary.
+
+    The trainers that train such a layer share the two with it, and store no copies.
+    """
+    ends = [match.architecture.embedding, match.architecture.head]
+    embedding, head = (next(iter(match.published_names([name])), "") if name else "" for name in ends)
+    originals = {
+        "embed_tokens.weight": embedding,
+        "shared_head.head.weight": head if head in weights.tensors else embedding,
+    }
+    tensors, sources = dict(weights.tensors), dict[str, tuple[str, ...]]()
+    for start in (name.removesuffix("eh_proj.weight") for name in weights.tensors if name.endswith(".eh_proj.weight")):
+        for leaf, original in originals.items():
+            copy, trained = tensors.get(start + leaf), tensors.get(original)
+            if trained and (copy.shape != trained.shape if copy else adds_them):
+                tensors[start + leaf], sources[start + leaf] = trained, (original,)
+    return weights.remade(tensors, sources) if sources else weights
 
 
 def _without_their_entries(config: Config, count: int) -> Config:

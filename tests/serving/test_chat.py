@@ -15,6 +15,7 @@ import transformers
 import fsdpconv
 from tests.support import transformers4, zoo
 from tests.support.common import edit_json, language_model, read_json, save_config, save_dcp
+from tests.support.families import FAMILIES
 
 WORDS = ["<pad>", "<unk>", "<end>", "<turn>", "<tool>", "one", "two", "three"]
 END, TURN, TOOL = 2, 3, 4
@@ -118,6 +119,14 @@ def test_a_tokenizer_that_5_has_saved_is_the_same_in_both(make):
     make().save_pretrained("ckpt")
     fsdpconv.convert("ckpt", "out")
     assert facts("out") == transformers4.call(facts, "out") == facts("ckpt")
+
+
+def test_llamas_legacy_flag_outlives_a_save_by_5():
+    save_dcp((model := language_model(vocab_size=320)).state_dict())
+    save_config(model, "ckpt")
+    (trained := trained_by(transformers.LlamaTokenizer, legacy=True)).save_pretrained("ckpt")
+    fsdpconv.convert("ckpt", "out")
+    assert transformers.AutoTokenizer.from_pretrained("out")("one</s>two") == trained("one</s>two")
 
 
 def test_published_files_stay_as_they_are(model):
@@ -294,3 +303,33 @@ def test_the_option_needs_a_tokenizer():
     publish_tokenizer("trained")
     convert(eos_token="<turn>", tokenizer="trained")
     assert_ends(TURN)
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+def test_the_defaults_of_a_config_from_scratch_do_not_change_the_tokenizer(has_tokenizer, model):
+    model.config.bos_token_id, model.config.eos_token_id = 5, TURN
+    save_config(model, "run/checkpoint-1")
+    if has_tokenizer:
+        tokenizer().save_pretrained("run/checkpoint-1")
+    convert()
+    assert read_by_both("end") == read_json("out/generation_config.json")["eos_token_id"] == END
+
+
+def test_a_copy_of_the_bases_tokenizer_above_the_checkpoint_does_not_silence_its_arguments(model):
+    publish_tokenizer("run", chat_template="BASE{{ eos_token }}")
+    Path("chat.jinja").write_text(TRAINED)
+    save_arguments(chat_template_path="chat.jinja", eos_token="<turn>")
+    convert()
+    assert_template(TRAINED)
+    assert_ends(TURN, END)
+
+
+@pytest.mark.parametrize("by", ["tokenizer", "eos_token_id", "text_config.eos_token_id"])
+def test_a_multimodal_model_stops_at_its_new_end_token(by):
+    save_dcp((model := FAMILIES["gemma3"]()).state_dict())
+    save_config(model, "ckpt")
+    edit_json("ckpt/config.json", eos_token_id=END)
+    tokenizer(eos_token="<turn>" if by == "tokenizer" else "<end>").save_pretrained("ckpt")
+    fsdpconv.convert("ckpt", "out", set_config={} if by == "tokenizer" else {by: TURN})
+    stops = type(model).from_pretrained("out").generation_config.eos_token_id
+    assert stops in (TURN, [TURN, END]) and read_by_both("end") == TURN

@@ -1,5 +1,6 @@
 """A config that transformers 5 has saved gives the trained outputs in 4.57 too. scripts/sweep_configs.py tries all."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -209,3 +210,52 @@ def test_set_config_needs_a_kind_of_layer_where_4_has_no_field_for_each():
         fsdpconv.convert("ckpt", "out", set_config={"rope_theta": 50.0})
     fsdpconv.convert("ckpt", "out", set_config={"rope_parameters.full_attention.rope_theta": 50.0})
     assert_served_as(by_layer("olmo3", PLAIN, PLAIN))
+
+
+def publish_as_4(model, without=()):
+    """With the fields of 4 alone."""
+    save_run(model)
+    fsdpconv.convert("ckpt", "both")
+    config = read_json("both/config.json") | {"transformers_version": "4.57.6"}
+    text = config.get("text_config", config)
+    for name in ("rope_parameters", *without):
+        text.pop(name)
+    Path("ckpt/config.json").write_text(json.dumps(config))
+
+
+def test_set_config_reaches_a_field_that_a_published_section_leaves_to_its_default():
+    def build(**changes):
+        return vision_model("gemma3", SIZES | changes, TOWER, mm_tokens_per_image=4)
+
+    publish_as_4(build(), without=["rms_norm_eps"])
+    fsdpconv.convert("ckpt", "out", set_config={"rms_norm_eps": 0.1})
+    assert_served_as(build(rms_norm_eps=0.1))
+
+
+PHI = {"kind": "phi3", "hidden_size": 64, "original_max_position_embeddings": 16, "rope_parameters": LONGROPE}
+WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+
+
+@pytest.mark.parametrize("by_4", [False, True])
+@pytest.mark.parametrize(
+    ("saved", "settings", "trained"),
+    [
+        ({}, {"rope_scaling": LINEAR}, {"rope_parameters": LINEAR}),
+        ({"rope_parameters": YARN}, {"rope_scaling.type": "linear"}, {"rope_parameters": LINEAR}),
+        ({"kind": "gpt_neox", "hidden_size": 64}, {"rope_theta": 50.0}, {"rope_parameters": PLAIN}),
+        (PHI, {"rope_parameters.original_max_position_embeddings": 32}, {"original_max_position_embeddings": 32}),
+        ({"kind": "qwen2"}, WINDOW, WINDOW),
+    ],
+)
+def test_no_other_field_overrules_set_config(saved, settings, trained, by_4):
+    (publish_as_4 if by_4 else save_run)(wide(**copy.deepcopy(saved)))
+    fsdpconv.convert("ckpt", "out", set_config=settings)
+    assert_served_as(wide(**copy.deepcopy(saved | trained)))
+
+
+@pytest.mark.parametrize("name", ["nested", "turned experts"])
+def test_a_base_that_5_has_saved_does_not_pass_on_a_form_that_only_5_reads(name):
+    (model := MODELS[name]()).save_pretrained("base")
+    save_dcp({name: tensor for name, tensor in model.state_dict().items() if ".layers.0." not in name})
+    fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)
+    assert_served_as(model)

@@ -65,6 +65,12 @@ def test_the_prediction_layer_is_carried_and_cast(layer):
     model.load_state_dict(fsdpconv.load_state_dict("ckpt", model="base", names="stored"))
 
 
+def test_a_layer_that_is_filled_in_follows_a_resized_vocabulary_too(layer):
+    save_dcp((model := deepseek(vocab_size=40)).state_dict())
+    fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)
+    assert torch.equal(in_layer(2)["model.layers.2.shared_head.head.weight"], model.lm_head.weight)
+
+
 def test_it_follows_a_pruned_model_and_a_resized_vocabulary(layer):
     save_dcp((model := deepseek(num_hidden_layers=1, vocab_size=40)).state_dict())
     save_config(model, "ckpt")
@@ -109,6 +115,7 @@ MULTIMODAL = {
     "Gemma3ForCausalLM": FAMILIES["gemma3"],
     "LlamaForCausalLM": FAMILIES["llava"],
     "Qwen3_5ForCausalLM": qwen3_5,
+    "Llama4ForCausalLM": lambda: zoo.small_model("Llama4ForConditionalGeneration"),
     "MixtralForCausalLM": lambda: vision_model(
         "llava", SIZES | {"model_type": "mixtral", "num_local_experts": 3}, TOWER | {"model_type": "clip_vision_model"}
     ),
@@ -123,8 +130,10 @@ def test_the_text_side_goes_back_into_the_whole_model(name, how, has_config):
     further = {"mtp.fc.weight": torch.randn(16, 32)} if "Qwen" in name else {}
     save_file(read_folder("base") | further, "base/model.safetensors", {"format": "pt"})
     text = getattr(transformers, name)(whole.config.text_config)
-    text.model.load_state_dict(whole.model.language_model.state_dict())
-    text.lm_head.load_state_dict(whole.lm_head.state_dict())
+    body, head = whole.get_decoder(), whole.get_output_embeddings()
+    body = getattr(body, "model", body)
+    text.model.load_state_dict(body.state_dict())
+    text.lm_head.load_state_dict(head.state_dict())
     if how == "adapter":
         adapted = shake(peft.get_peft_model(text, peft.LoraConfig(target_modules=QV, task_type="CAUSAL_LM")))
         adapted.save_pretrained("ckpt")
@@ -137,8 +146,8 @@ def test_the_text_side_goes_back_into_the_whole_model(name, how, has_config):
     options = {"lora": "merge"} if how == "adapter" else {"fill_missing": True}
     assert fsdpconv.convert("ckpt", "out", model="base", **options).loads
     assert read_json("out/config.json")["architectures"] == [type(whole).__name__]
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    body.load_state_dict(text.model.state_dict())
+    head.load_state_dict(text.lm_head.state_dict())
     opened = load_strictly("out", type(whole))
     torch.testing.assert_close(opened.state_dict(), whole.state_dict())
     torch.testing.assert_close(logits(opened), logits(text), atol=1e-4, rtol=1e-4)

@@ -21,6 +21,13 @@ def for_both_releases(settings: dict[str, Any], whole: dict[str, Any]) -> dict[s
     # Given this flag, Llama's class in 4 starts from a tokenizer.model, which 5 does not save. It is true by default.
     if kind == "Llama" and settings.get("add_prefix_space"):
         settings["add_prefix_space"] = None
+    # 5 reads this flag, and does not save it.
+    if (
+        kind == "Llama"
+        and isinstance(splitter := whole.get("pre_tokenizer"), dict)
+        and splitter.get("prepend_scheme") == "always"
+    ):
+        settings.setdefault("legacy", True)
     lacks_prefix_space = kind == "Llama" and settings.get("add_prefix_space") is False
     if lacks_prefix_space:
         settings.setdefault("padding_side", "left")
