@@ -13,7 +13,7 @@ from fsdpconv.codes import Code
 from fsdpconv.errors import OutputError, UnsupportedError, UsageError
 from fsdpconv.job import Job, open_job, open_step
 from fsdpconv.locations import Location, PathLike
-from fsdpconv.lora.methods import has_adapters
+from fsdpconv.lora.apply import holds_lora
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options, ReadOptions, Sources, parse_options, source_list
 from fsdpconv.parallel import Progress
@@ -113,7 +113,7 @@ def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, R
     models, summaries = [], []
     for weights, job in zip(stored, jobs, strict=True):
         # Only some of the checkpoints may hold LoRA.
-        options = replace(job.options, lora="merge") if has_adapters(weights.tensors) else job.options.without_lora()
+        options = replace(job.options, lora="merge") if holds_lora(weights.tensors) else job.options.without_lora()
         job = replace(job, options=options) if options != job.options else job
         weights, resolved = resolve(replace(weights, config=weights.config or stored[lead].config), job)
         summaries.append(validate(weights, resolved, job))

@@ -12,7 +12,7 @@ from fsdpconv.codes import Code, Level
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError, UsageError
 from fsdpconv.job import Job, open_job
 from fsdpconv.locations import PathLike
-from fsdpconv.lora.methods import has_adapters
+from fsdpconv.lora.apply import holds_lora
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import Progress, ThreadPool
@@ -196,7 +196,7 @@ class _Examination:
         """Runs what a conversion would write, with any LoRA merged."""
         job = replace(self._job, notes=Notes(quiet=True), probes_everywhere=False)
         try:
-            if has_adapters(job.stored_tensors):
+            if holds_lora(job.stored_tensors):
                 job = replace(job, options=replace(job.options, lora="merge"))
             weights = prepare(job, as_state_dict=True)
             from fsdpconv.checks.running.trial import run_trial

@@ -8,7 +8,7 @@ from fsdpconv.checks.comparison import TensorDiff, compare
 from fsdpconv.errors import UsageError
 from fsdpconv.job import Job, open_job
 from fsdpconv.locations import PathLike
-from fsdpconv.lora.methods import has_adapters
+from fsdpconv.lora.apply import holds_lora
 from fsdpconv.lora.validate import report_scale
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
@@ -93,7 +93,7 @@ def diff(
 
 def _side(weights: Weights, job: Job, other: Weights) -> Result:
     """It is not validated, since a comparison is how one finds out what is wrong with a checkpoint."""
-    if not has_adapters(weights.tensors) and has_adapters(other.tensors):  # The LoRA options are meant for the other.
+    if not holds_lora(weights.tensors) and holds_lora(other.tensors):  # The LoRA options are meant for the other.
         job = replace(job, options=job.options.without_lora())
     # A converted folder has the config that its source lacked, and both sides must get the same names.
     weights, resolved = resolve(replace(weights, config=weights.config or other.config), job)

@@ -14,7 +14,7 @@ from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, So
 from fsdpconv.flat.units import is_flat
 from fsdpconv.job import Job, open_job, open_step
 from fsdpconv.locations import Location, PathLike
-from fsdpconv.lora.methods import has_adapters
+from fsdpconv.lora.apply import holds_lora
 from fsdpconv.model.base_hints import named_base
 from fsdpconv.names.naming import PUBLISHED
 from fsdpconv.names.recognition import saved_by
@@ -137,7 +137,7 @@ def _inspect(job: Job, sources: list[str], save_layout: PathLike | None = None) 
             stored = read(job)
             _list(report, stored.tensors)
             report.trainer = _trainer(stored, job)
-            if has_adapters(stored.tensors):  # One that cannot be merged is no damage, and converts in another way.
+            if holds_lora(stored.tensors):  # One that cannot be merged is no damage, and converts in another way.
                 open_question += (UnsupportedError, SourceError)
             weights, resolved = resolve(stored, job)
             open_question = (AmbiguousError,)

@@ -13,13 +13,19 @@ from fsdpconv.lora.methods import has_adapters
 from fsdpconv.lora.model import find_adapted_model
 from fsdpconv.lora.settings import find_settings
 from fsdpconv.lora.split import require_shared_rank, split_peft
+from fsdpconv.lora.trainers import find_spelling, in_terms_of_peft, stored_lora_settings
+from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.weights import Kind, Weights
+
+
+def holds_lora(tensors: Tensors) -> bool:
+    return has_adapters(tensors) or find_spelling(tensors) is not None
 
 
 def apply_lora(weights: Weights, job: Job) -> tuple[Weights, Lora | None]:
     """Merge the adapter, or extract it. The result keeps the names that the model had in training."""
     options = job.options
-    if not has_adapters(weights.tensors):
+    if not holds_lora(weights.tensors):
         if options.lora == "adapter":
             raise AmbiguousError(f"{job.candidate} holds no LoRA tensors, so there is no adapter to write.")
         if options.lora == "merge" or options.lora_alpha or options.lora_config:
@@ -29,7 +35,10 @@ def apply_lora(weights: Weights, job: Job) -> tuple[Weights, Lora | None]:
         return replace(weights, kind=Kind.PEFT_STATE), None
 
     file = job.open_files.place(options.lora_config) if options.lora_config else None
-    settings = find_settings(job.folders, file, options.lora_alpha)
+    stored = None
+    if spelling := find_spelling(weights.tensors):
+        weights, stored = in_terms_of_peft(weights, spelling, job), stored_lora_settings(spelling, job)
+    settings = find_settings(job.folders, file, options.lora_alpha, stored)
     peft = split_peft(weights.tensors)
     if not settings.fields.get("use_bdlora"):  # Its factors are block-diagonal, and stored without their zeros.
         for target in peft.targets:
@@ -84,5 +93,7 @@ def _merge(weights: Weights, lora: Lora, job: Job) -> tuple[Weights, Lora]:
     if config and model and is_other_class and model.task and model.task == settings.fields.get("task_type"):
         job.notes.tell(f"The adapter's task is {model.task}, so the class is {model.architecture.name}.")
         config = config.with_field(("architectures",), [model.architecture.name])
-    origins = {name: (name, *peft.origins_of(name)) for name in tensors}
+    origins = {
+        name: (name, *(own for each in peft.origins_of(name) for own in weights.origins_of(each))) for name in tensors
+    }
     return replace(weights, tensors=tensors, origins=origins, config=config), lora._replace(placements=placements)

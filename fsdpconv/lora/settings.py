@@ -112,7 +112,8 @@ class Settings:
         return given
 
 
-def find_settings(folders: list[Folder], file: Place | None, alpha: float | None) -> Settings:
+def find_settings(folders: list[Folder], file: Place | None, alpha: float | None, stored: Settings | None) -> Settings:
+    """`stored` is what a trainer with a LoRA of its own has among its settings."""
     beside = (
         f.place / name
         for name in (_FILES[0], _OF_VERL, *_FILES[1:])
@@ -122,6 +123,8 @@ def find_settings(folders: list[Folder], file: Place | None, alpha: float | None
     file = file / _FILES[0] if file and file.is_dir() else file or next(beside, None)
     fields = _read(file) if file else {}
     origin = str(file) if fields else ""
+    if stored and stored.fields and not fields:
+        fields, origin = dict(stored.fields), stored.origin
     if fields.get("peft_type", "LORA") != "LORA":
         raise not_lora(f"{origin} has the peft_type {fields['peft_type']}, which is")
     for field in _LISTS_OF_NAMES:

@@ -12,8 +12,11 @@ from fsdpconv.model.config import Config, Library
 from fsdpconv.model.folders import configs_in, embedded_config
 from fsdpconv.model.meta import build_model, quietly
 from fsdpconv.model.set_config import with_setting
+from fsdpconv.pipeline import deepspeed
 from fsdpconv.pipeline.damage import zeros
 from fsdpconv.readers.checkpoint import dotted
+from fsdpconv.readers.deepspeed.format import PIPELINE
+from fsdpconv.tensors.copies import RankSlices
 from fsdpconv.tensors.lazy import spot_check
 from fsdpconv.text import plural, some
 from fsdpconv.weights import Kind, Weights
@@ -37,6 +40,17 @@ def read(job: Job) -> Weights:
         tensors = cutting.cut(units, layout.entries, job.beside_units, layout.origin)
         job.notes.tell(f"Cut {plural(len(units), 'flat parameter')} by the layout from {layout.origin}.")
         weights = weights.with_fingerprint([tuple(entry) for entry in layout.entries])
+    elif job.checkpoint.format == PIPELINE:
+        if config is None and not job.given_layout:
+            raise AmbiguousError(
+                f"{job.candidate} is of a DeepSpeed pipeline, whose files name no layer. Nothing is lost: name a "
+                "Hugging Face model's folder or Hub id with --model, or describe any other with --layout.",
+                Code.NO_LAYOUT,
+            )
+        tensors = deepspeed.name_pipeline_layers(tensors, model_layout(config, job))
+        job.notes.tell("Named the pipeline's layers after the model's, in their order.")
+    elif (config or job.given_layout) and any(isinstance(each, RankSlices) for each in tensors.values()):
+        tensors = deepspeed.join_slices(tensors, model_layout(config, job), config)
 
     # Which rank held what is known only now, before tensors are joined or merged.
     for name, tensor in tensors.items():

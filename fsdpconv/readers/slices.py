@@ -1,6 +1,6 @@
-"""Flat tensors that every rank saved a slice of, and the parameters that lie end to end in them."""
+"""Tensors that every rank saved a bare slice of: flat ones, with parameters end to end, and fused layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fsdpconv.codes import Code
@@ -11,7 +11,7 @@ from fsdpconv.readers.wrappers import strip_wrappers
 from fsdpconv.tensors.assembled import concatenate
 from fsdpconv.tensors.copies import copies_of
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
-from fsdpconv.tensors.views import Slice
+from fsdpconv.tensors.views import Slice, narrow
 from fsdpconv.text import rank_list, some
 
 SAVE_PROPERLY = (
@@ -35,6 +35,22 @@ def join_slices(name: str, tensor: LazyTensor, checkpoint: Checkpoint) -> LazyTe
             "The files are from different runs."
         )
     return concatenate(name, slices)
+
+
+def join_sections(name: str, slices: Sequence[tuple[int, LazyTensor]], shares: Sequence[int]) -> list[LazyTensor]:
+    """For a fused layer, of whose sections each rank has its rows in turn. Their sizes are in the ratio of `shares`."""
+    sections: list[list[tuple[int, LazyTensor]]] = [[] for _ in shares]
+    for rank, tensor in slices:
+        first = 0
+        for section, share in zip(sections, shares, strict=True):
+            count, remainder = divmod(tensor.shape[0] * share, sum(shares))
+            if remainder:
+                raise DamagedError(
+                    f"{name} has {tensor.shape[0]} rows on rank {rank}, which do not divide into its parts."
+                )
+            section.append((rank, narrow(tensor, 0, first, count)))
+            first += count
+    return [concatenate(name, section) for section in sections]
 
 
 def module_path(*steps: str) -> str:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
+from fsdpconv.errors import Error
 from fsdpconv.tensors.assembled import Piece
-from fsdpconv.tensors.lazy import LazyTensor, Shape, Stretch, same_bytes
+from fsdpconv.tensors.lazy import LazyTensor, Shape, Stretch, Unreadable, same_bytes
 from fsdpconv.tensors.stored import Leaf
 
 
@@ -48,6 +49,16 @@ class Copies(LazyTensor):
             if not same:
                 ranks.append(rank)
         return ranks
+
+
+class RankSlices(Unreadable):
+    """What each rank has of a tensor, where nothing in the files says whether those are slices or replicas."""
+
+    __slots__ = ("slices",)
+
+    def __init__(self, slices: Sequence[LazyTensor], error: Error) -> None:
+        super().__init__(slices[0].dtype, slices[0].shape, error)
+        self.slices = slices
 
 
 def _same_by_metadata(first: LazyTensor, second: LazyTensor) -> bool | None:

@@ -156,7 +156,7 @@ def test_nanogpt(has_biases):
             fsdpconv.DamagedError,
             "num_attention_heads=8",
         ),
-        ({"model_type": "gemma2"}, fsdpconv.UnsupportedError, "not to 'gemma2'"),
+        ({"model_type": "olmo2"}, fsdpconv.UnsupportedError, "not to 'olmo2'"),
     ],
 )
 def test_megatron_under_a_config_whose_shapes_fit_and_values_would_not(changes, error, words, copy_case):

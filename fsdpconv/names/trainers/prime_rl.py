@@ -27,6 +27,8 @@ def _rules(run: SavedRun) -> list[Rule]:
             rule(f"mlp.experts.{stored}.{{expert}}", f"{name}.weight"),
             rule(f"mlp.shared_expert.{stored}", f"mlp.shared_experts.{published}.weight"),
         ]
+    if model_type == "qwen2_moe":
+        layer += [rule(f"mlp.shared_experts{end}", f"mlp.shared_expert{end}") for end in (".*", "_gate.weight")]
     if model_type in _WITH_BIAS:
         names = (_BIAS, "mlp.router.e_score_correction_bias")
         layer += [rule(name, "mlp.gate.e_score_correction_bias") for name in names]
@@ -43,4 +45,9 @@ PRIME_RL = Trainer(
     ("mixtral", "qwen2_moe", "qwen3_moe", *_WITH_BIAS),
     _rules,
     is_redundant=_is_redundant,
+)
+AUTO_EP = PRIME_RL._replace(
+    name="AutoEP",
+    saved=lambda files: files.checkpoint.format == "deepspeed-moe",
+    shares_names=lambda other, *_, has_saved: other is PRIME_RL and has_saved,
 )

@@ -7,7 +7,7 @@ from fsdpconv.names.trainers.meta import GPT_FAST, LINGUA, META
 from fsdpconv.names.trainers.nanogpt import NANOGPT
 from fsdpconv.names.trainers.nanotron import NANOTRON
 from fsdpconv.names.trainers.olmo_core import OLMO_CORE
-from fsdpconv.names.trainers.prime_rl import PRIME_RL
+from fsdpconv.names.trainers.prime_rl import AUTO_EP, PRIME_RL
 from fsdpconv.names.trainers.torchtitan import TORCHTITAN
 from fsdpconv.names.trainers.torchtune import TORCHTUNE
 
@@ -21,6 +21,7 @@ TRAINERS = (
     NANOGPT,
     TORCHTITAN,
     PRIME_RL,
+    AUTO_EP,
     Trainer("Lightning", saved=lambda files: "pytorch-lightning_version" in files.keys),
     Trainer("OLMo", saved=lambda files: "modules" in files.keys),
     Trainer(

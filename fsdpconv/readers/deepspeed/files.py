@@ -11,14 +11,17 @@ from fsdpconv.containers.torch_tensors import is_tensor, plain_tensor
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
 from fsdpconv.readers.format import Candidate
 from fsdpconv.storage.base import Place
-from fsdpconv.tensors.lazy import LazyTensor
+from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import rank_list
 
 NAME = re.compile(
     r"(bf16_)?(zero_pp_rank_(?P<rank>[0-9]+)_?)?mp_rank_(?P<slice>[0-9]+)_(?P<kind>model|optim)_states\.pt"
 )
-PIPELINE_LAYER = re.compile(r"layer_[0-9]+(-model_[0-9]+)?-model_states\.pt")
-EXPERT = re.compile(r"(layer_[0-9]+_)?(expert|expp_rank)_[0-9]+_mp_rank_[0-9]+_(model|optim)_states\.pt")
+PIPELINE_LAYER = re.compile(r"layer_(?P<layer>[0-9]+)(-model_(?P<slice>[0-9]+))?-model_states\.pt")
+EXPERT = re.compile(
+    r"(layer_(?P<layer>[0-9]+)_)?(expert_(?P<expert>[0-9]+)|expp_rank_[0-9]+)_mp_rank_(?P<slice>[0-9]+)"
+    r"_(model|optim)_states\.pt"
+)
 
 
 def unsupported(where: object, kind: str) -> UnsupportedError:
@@ -43,6 +46,9 @@ class StateFile:
         if not is_tensor(record):
             raise ValueError(f"{name} is no tensor")
         return plain_tensor(record, self._source, name)
+
+    def tensors(self, state: dict[str, Any]) -> Tensors:
+        return {name: self.tensor(each, name) for name, each in state.items() if is_tensor(each)}
 
 
 @dataclass
@@ -71,19 +77,30 @@ class TagFolder:
         return [files[rank] for rank in range(world)]
 
 
-def sort_files(candidate: Candidate) -> TagFolder:
-    folder = TagFolder(candidate)
+def sort_files(candidate: Candidate) -> dict[int, TagFolder]:
+    """By the number after `mp_rank`, which is a tensor-parallel rank or a pipeline stage."""
+    folders: dict[int, TagFolder] = {}
     for place in candidate.files:
-        match = NAME.fullmatch(place.name)
-        if match is None:
-            is_expert = EXPERT.fullmatch(place.name)
-            raise unsupported(candidate, f"{'expert' if is_expert else 'pipeline'} parallelism ({place.name})")
-        if int(match["slice"]):
-            raise unsupported(candidate, f"tensor or pipeline parallelism ({place.name})")
+        if (match := NAME.fullmatch(place.name)) is None:
+            continue
+        folder = folders.setdefault(int(match["slice"]), TagFolder(candidate))
         files = folder.models if match["kind"] == "model" else folder.optimizers
         folder.is_stage_3 |= match["kind"] == "model" and match["rank"] is not None
         other = files.setdefault(int(match["rank"] or 0), place)
         # Each node may have a copy of the one model file of stages 1 and 2.
         if other is not place and (other.name != place.name or match["rank"] is not None):
             raise AmbiguousError(f"{other} and {place} are both of one rank. Pass the files of one run and step.")
-    return folder
+    return dict(sorted(folders.items()))
+
+
+def require_one_step(models: list[StateFile], where: object) -> None:
+    """Each tensor-parallel rank and each pipeline stage has a model file."""
+    first = models[0]
+    for other in models[1:]:
+        steps = [each.fields.get("global_steps") for each in (first, other)]
+        if steps[0] != steps[1]:
+            raise DamagedError(
+                f"The files in {where} are from different steps: {first.place.name} is at step {steps[0]:d}, and "
+                f"{other.place.name} at step {steps[1]:d}. Use a tag whose files are all from one step.",
+                Code.MIXED_RANKS,
+            )

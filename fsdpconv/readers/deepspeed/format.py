@@ -1,23 +1,26 @@
 """Claims a DeepSpeed tag folder, and puts the state dict together from its files."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from fsdpconv import limits
 from fsdpconv.codes import Code
 from fsdpconv.containers.torch_file import open_torch_file
 from fsdpconv.containers.torch_tensors import is_tensor, naturals, plain_tensor
 from fsdpconv.containers.unpickler import collector_paused
-from fsdpconv.errors import DamagedError, UnsupportedError, parsing
+from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError, parsing
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import open_each
 from fsdpconv.readers.checkpoint import Checkpoint, Value, contained
-from fsdpconv.readers.deepspeed import files, partitions
+from fsdpconv.readers.deepspeed import files, partitions, whole_files
 from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
 from fsdpconv.readers.format import Candidate, Format
 from fsdpconv.readers.pickles.format import PICKLES
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors import views
+from fsdpconv.tensors.copies import RankSlices
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
 from fsdpconv.tensors.stored import Stored, storage_key
 from fsdpconv.text import rank_list
@@ -25,6 +28,7 @@ from fsdpconv.text import rank_list
 _UNIVERSAL_FOLDER = "zero"
 _WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
 _ROOT = "module"
+PIPELINE = "deepspeed-pipeline"
 
 
 def _claim(folder: Place, names: list[str]) -> list[Candidate]:
@@ -43,22 +47,38 @@ def _narrowed(candidate: Candidate) -> Candidate:
 
 
 def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
-    folder = files.sort_files(candidate)
-    if 0 not in folder.models:
-        raise DamagedError(
-            f"{candidate} is incomplete: the *_model_states.pt of rank 0 is missing, and only that names the weights "
-            "in ZeRO's partitions. If each node saved to its own disk, pass every node's folder as SRC.",
-            Code.INCOMPLETE,
-        )
+    folders = files.sort_files(candidate)
     with collector_paused(), parsing(candidate):
-        model = StateFile(folder.models[0])
-        _refuse_parallelism(model, candidate)
-        format, trained = _trained(model, folder, notes)
-        stored = {name: model.tensor(each, name) for name, each in model.fields[_ROOT].items() if is_tensor(each)}
-        if format == "deepspeed-zero" and not folder.is_stage_3:
-            _compare_with_model_file(trained, stored, folder, notes)
-        tensors = _completed(trained | _frozen(model, folder), stored, model, is_partitioned=folder.is_stage_3)
-        others = {name: each for name, each in model.fields[_ROOT].items() if not is_tensor(each)}
+        model = _model_file(folders, 0, candidate)
+        count = model.fields.get("mp_world_size", 1)
+        limits.enforce(count, limits.RANKS, "ranks", candidate)
+        models = [
+            model,
+            *(_model_file(folders, number, candidate) for number in range(1, max(count, max(folders) + 1))),
+        ]
+        files.require_one_step(models, candidate)
+        state, has_experts = model.fields.get(_ROOT), any(files.EXPERT.fullmatch(each.name) for each in candidate.files)
+        settings = model.fields.get("ds_config") or {}
+        if _setting(settings, "zero_optimization", "mics_shard_size") > 0:
+            raise unsupported(candidate, "MiCS")
+
+        if not isinstance(state, dict):
+            if has_experts:
+                raise unsupported(candidate, "experts inside a pipeline")
+            format, state, tensors = PIPELINE, {}, whole_files.pipeline_layers(candidate)
+        elif len(models) > 1 and (has_experts or _setting(settings, "tensor_parallel", "autotp_size") < 2):
+            raise unsupported(candidate, "tensor parallelism other than a dense model's AutoTP")
+        elif has_experts or (model.fields.get("num_experts") and not folders[0].is_stage_3):
+            format, tensors = "deepspeed-moe", model.tensors(state) | whole_files.experts(candidate, model)
+        else:
+            formats, slices = zip(
+                *(_state_dict(*each, notes) for each in zip(models, folders.values(), strict=True)), strict=True
+            )
+            format, tensors = formats[0], _as_slices(slices, candidate) if slices[1:] else slices[0]
+        if format in (PIPELINE, "deepspeed-moe") and folders[0].optimizers:
+            notes.tell("The weights are those of the model's own files, in the dtype of training.")
+        others = {name: each for name, each in state.items() if not is_tensor(each)}
+
     checkpoint = Checkpoint(
         format, {(_ROOT, name): tensor for name, tensor in tensors.items()}, files=len(candidate.files)
     )
@@ -66,25 +86,53 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     for key in ("global_steps", "pytorch-lightning_version"):
         if key in model.fields:
             checkpoint.values[key,] = Value([partial(_itself, model.fields[key])])
-    checkpoint.ranks = len(folder.optimizers) or None
-    checkpoint.rank_files = {rank: str(place) for rank, place in folder.optimizers.items()}
+    checkpoint.ranks = sum(len(folder.optimizers) for folder in folders.values()) or None
+    rank_files = dict(enumerate(each.place for each in models)) if models[1:] else folders[0].optimizers
+    checkpoint.rank_files = {rank: str(place) for rank, place in rank_files.items()}
     return checkpoint
+
+
+def _model_file(folders: dict[int, TagFolder], number: int, where: object) -> StateFile:
+    if number not in folders or 0 not in folders[number].models:
+        owner = f"mp_rank_{number:02}" if number or len(folders) > 1 else "rank 0"
+        raise DamagedError(
+            f"{where} is incomplete: the *_model_states.pt of {owner} is missing, and only that names the weights "
+            "in ZeRO's partitions. If each node saved to its own disk, pass every node's folder as SRC.",
+            Code.INCOMPLETE,
+        )
+    return StateFile(folders[number].models[0])
+
+
+def _setting(settings: Any, section: str, name: str) -> int:
+    fields = settings.get(section) if isinstance(settings, dict) else None
+    value = fields.get(name) if isinstance(fields, dict) else None
+    return value if type(value) is int else 0
+
+
+def _state_dict(model: StateFile, folder: TagFolder, notes: Notes) -> tuple[str, Tensors]:
+    """The format's name, and what one model file and its ZeRO partitions hold."""
+    format, trained = _trained(model, folder, notes)
+    stored = model.tensors(model.fields[_ROOT])
+    if format == "deepspeed-zero" and not folder.is_stage_3:
+        _compare_with_model_file(trained, stored, folder, notes)
+    return format, _completed(trained | _frozen(model, folder), stored, model, is_partitioned=folder.is_stage_3)
+
+
+def _as_slices(ranks: Sequence[Tensors], where: object) -> Tensors:
+    if any(each.keys() != ranks[0].keys() for each in ranks):
+        raise DamagedError(
+            f"The model files in {where} name other tensors, so they are of different runs.", Code.MIXED_RANKS
+        )
+    error = AmbiguousError(
+        f"{where} has slices of DeepSpeed's AutoTP, and only the model's shapes say how those join. Nothing is lost: "
+        "name a Hugging Face model's folder or Hub id with --model, or describe any other with --layout.",
+        Code.NO_LAYOUT,
+    )
+    return {name: RankSlices([each[name] for each in ranks], error) for name in ranks[0]}
 
 
 def _itself(value: Any) -> Any:
     return value
-
-
-def _refuse_parallelism(model: StateFile, where: object) -> None:
-    fields = model.fields
-    if not isinstance(fields.get(_ROOT), dict):
-        raise unsupported(where, "pipeline parallelism")
-    if fields.get("mp_world_size", 1) != 1:
-        raise unsupported(where, f"tensor parallelism (mp_world_size is {fields['mp_world_size']:d})")
-    settings = fields.get("ds_config")
-    zero = settings.get("zero_optimization") if isinstance(settings, dict) else None
-    if isinstance(zero, dict) and zero.get("mics_shard_size", -1) > 0:
-        raise unsupported(where, "MiCS")
 
 
 def _trained(model: StateFile, folder: TagFolder, notes: Notes) -> tuple[str, Tensors]:
@@ -92,6 +140,8 @@ def _trained(model: StateFile, folder: TagFolder, notes: Notes) -> tuple[str, Te
     where, listed = folder.candidate, model.fields.get("param_shapes")
     universal = where.folders[0] / _UNIVERSAL_FOLDER
     if listed and not folder.optimizers and universal.is_dir():
+        if model.fields.get("mp_world_size", 1) != 1:
+            raise unsupported(where, "tensor parallelism in a universal checkpoint")
         shapes = {name: shape for group in partitions.shapes_of(listed) for name, shape in group.items()}
         return "deepspeed-universal", {name: _universal(universal, name, shape) for name, shape in shapes.items()}
     if not folder.optimizers:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.readers.series.rank_file import RankFile
+from fsdpconv.readers.slices import join_sections
 from fsdpconv.readers.wrappers import unwrapped
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import concatenate
@@ -67,13 +68,13 @@ def join_ranks(files: Mapping[Rank, RankFile], arguments: Mapping[str, Any]) -> 
             )
         elif match := _GATED_DELTA.search(name):
             sizes = gated_delta_sizes(arguments, with_gates=match[1] == "in_proj")
-            parts = _in_sections(name, slices, list(sizes.values()))
+            parts = join_sections(name, slices, list(sizes.values()))
             tensors |= {f"{name}.{part}": tensor for part, tensor in zip(sizes, parts, strict=True)}
         elif width == 1 or name.startswith(_WHOLE_TOWER) or _is_whole(name, first, arguments):
             everywhere = sorted((copy for copies in by_slice.values() for copy in copies), key=lambda copy: copy[0])
             tensors[name] = one_or_copies(everywhere, CopyKind.REPLICAS)
         elif _is_gated(name, first, found):  # Each rank has its share of the gate's rows, and then that of up's.
-            tensors[name] = concatenate(name, [(None, half) for half in _in_sections(name, slices, [1, 1])])
+            tensors[name] = concatenate(name, [(None, half) for half in join_sections(name, slices, [1, 1])])
         else:
             tensors[name] = concatenate(name, slices, axis=1 if _BY_COLUMNS.search(name) else 0)
     return tensors
@@ -159,15 +160,3 @@ def _is_gated(name: str, tensor: LazyTensor, found: Mapping[str, Mapping[int, Sl
     module, is_first, _ = name.rpartition("linear_fc1.")
     second = found.get(f"{module}linear_fc2.weight") if is_first else None
     return second is not None and tensor.shape[0] == 2 * second[0][0][1].shape[1]
-
-
-def _in_sections(name: str, slices: Slices, shares: list[int]) -> list[LazyTensor]:
-    """Each rank has its rows of every section in turn. The sections' sizes are in the ratio of `shares`."""
-    rows, first, sections = slices[0][1].shape[0], 0, []
-    for share in shares:
-        count, remainder = divmod(rows * share, sum(shares))
-        if remainder:
-            raise DamagedError(f"{name} has {rows} rows on each rank, which contradicts the run's arguments.")
-        sections.append(concatenate(name, [(rank, views.narrow(each, 0, first, count)) for rank, each in slices]))
-        first += count
-    return sections
