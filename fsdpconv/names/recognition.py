@@ -68,7 +68,7 @@ def recognise(
         trainer.name,
         (used_rules_first(rules, tensors),),
         is_a_trainers=True,
-        is_redundant=lambda name, tensor: trainer.is_redundant(name.removeprefix(prefix), tensor),
+        is_redundant=lambda name, tensor: trainer.is_redundant(name.removeprefix(prefix), tensor, config),
         heads=tuple(prefix + name for name in trainer.head),
         is_tied=ties_head(run.settings),
         remarks=tuple(run.remarks),

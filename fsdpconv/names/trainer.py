@@ -52,7 +52,7 @@ class Trainer(NamedTuple):
     rules: Callable[[SavedRun], list[Rule]] = lambda run: []
     head: tuple[str, ...] = ()
     """The output head's names, if it stores none of them where the head is tied."""
-    is_redundant: Callable[[str, LazyTensor], bool] = lambda name, tensor: False
+    is_redundant: Callable[[str, LazyTensor, Config], bool] = lambda name, tensor, config: False
     """Tells the tensors that the published model gives the same outputs without."""
     saved: Callable[[SavedFiles], bool] = lambda files: False
     """Whether the files look like its work."""

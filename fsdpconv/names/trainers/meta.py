@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from fsdpconv.model.config import Config
 from fsdpconv.names.attention_settings import Setting, compare_theta
 from fsdpconv.names.rules import Rule
 from fsdpconv.names.saved_files import SavedFiles, dict_at
@@ -43,7 +44,7 @@ def _gpt_fast_rules(run: SavedRun) -> list[Rule]:
     return [*top(run, "output"), *layers("layers", LAYER + attention)]
 
 
-def _is_redundant(name: str, tensor: LazyTensor) -> bool:
+def _is_redundant(name: str, tensor: LazyTensor, config: Config) -> bool:
     return _RECOMPUTED.fullmatch(name) is not None
 
 

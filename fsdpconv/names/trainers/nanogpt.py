@@ -56,7 +56,7 @@ def _settings(files: SavedFiles) -> dict[str, Any]:
     return dict_at(nested({path: values[path].load() for path in values if "model_args" in path}), "model_args")
 
 
-def _is_redundant(name: str, tensor: LazyTensor) -> bool:
+def _is_redundant(name: str, tensor: LazyTensor, config: Config) -> bool:
     return _MASK.fullmatch(name) is not None
 
 

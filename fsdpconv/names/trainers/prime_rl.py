@@ -2,6 +2,7 @@
 
 import re
 
+from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Expect, Unstack
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.trainer import SavedRun, Trainer, layers
@@ -35,7 +36,7 @@ def _rules(run: SavedRun) -> list[Rule]:
     return [*layers("model.layers", layer), rule("*", "*")]
 
 
-def _is_redundant(name: str, tensor: LazyTensor) -> bool:
+def _is_redundant(name: str, tensor: LazyTensor, config: Config) -> bool:
     return name.endswith(_COUNTER)
 
 
