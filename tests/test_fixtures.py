@@ -30,6 +30,12 @@ def test_converts(name, case, cli, tmp_path):
     cli("to-safetensors", case["input"], out, *case["args"], "--verify")
     if "close_to" in case:
         torch.testing.assert_close(read_folder(out), load_file(case["close_to"]), atol=1e-5, rtol=0)
+    elif "logits" in case:
+        trained = load_file(case["logits"])
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            out, dtype=torch.float32, experts_implementation="eager"
+        )
+        torch.testing.assert_close(model(trained["ids"]).logits, trained["logits"], atol=1e-4, rtol=0)
     else:
         assert_matches_case(out, name)
     for file in ("config", "adapter_config"):
@@ -49,6 +55,7 @@ def test_every_command_agrees(name, case, cli, tmp_path):
         cli("diff", source, tmp_path / "out", *arguments)
     cli("to-torch", source, tmp_path / "out.pt", *arguments)
     loaded, written = torch.load(tmp_path / "out.pt", weights_only=True), read_folder(tmp_path / "out")
+    written = {key: tensor for key, tensor in written.items() if key not in case.get("only_published", ())}
     assert_same({key: loaded[key] for key in written}, written)
 
 

@@ -7,22 +7,20 @@ from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, Error, UnsupportedError
 from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.model import roles
-from fsdpconv.model.config import Config
-from fsdpconv.readers.slices import join_sections
 from fsdpconv.readers.wrappers import uniquely
 from fsdpconv.tensors.assembled import concatenate
 from fsdpconv.tensors.copies import Copies, CopyKind, RankSlices
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors, Unreadable
 from fsdpconv.text import some
 
-# AutoTP cuts these into plain runs of rows or columns. Other layers have rules of their own, such as head by head.
+# AutoTP cuts these into plain runs of rows or columns. How it cuts a fused layer depends on its release and its plan.
 _PLAIN = re.compile(
     r"(^|\.)((q|k|v|o|out|q_b|kv_b|gate|up|down)_proj|w[123]|fc[12]|lm_head|embed_tokens)\.(weight|bias)$"
 )
 _IN_A_LAYER = re.compile(r"(.*?\.(?:layers|layer|h|blocks))\.[0-9]+\.(.+)")
 
 
-def join_slices(tensors: Tensors, layout: FlatLayout, config: Config | None) -> Tensors:
+def join_slices(tensors: Tensors, layout: FlatLayout) -> Tensors:
     """A tensor that cannot be joined refuses only the jobs that need it."""
     shapes, joined = {entry.name: entry.shape for entry in layout.entries}, dict(tensors)
     for name, tensor in tensors.items():
@@ -30,7 +28,7 @@ def join_slices(tensors: Tensors, layout: FlatLayout, config: Config | None) -> 
             steps = name.split(".")  # A wrapper may stand before the model's own name.
             shape = next(filter(_is_a_shape, (shapes.get(".".join(steps[n:])) for n in range(len(steps)))), None)
             try:
-                joined[name] = _joined(name, list(enumerate(tensor.slices)), shape, config)
+                joined[name] = _joined(name, list(enumerate(tensor.slices)), shape)
             except Error as error:
                 joined[name] = Unreadable(tensor.dtype, tensor.shape, error)
     return joined
@@ -40,7 +38,7 @@ def _is_a_shape(shape: Shape | None) -> bool:
     return shape is not None
 
 
-def _joined(name: str, slices: list[tuple[int, LazyTensor]], shape: Shape | None, config: Config | None) -> LazyTensor:
+def _joined(name: str, slices: list[tuple[int, LazyTensor]], shape: Shape | None) -> LazyTensor:
     if shape is None:
         raise UnsupportedError(
             f"{name} is no tensor of the model, so nothing says whether AutoTP has cut it. Leave it out with "
@@ -54,11 +52,6 @@ def _joined(name: str, slices: list[tuple[int, LazyTensor]], shape: Shape | None
             continue
         if _PLAIN.search(name):
             return concatenate(name, slices, axis)
-        heads, groups = (config and config.number(f"num_{kind}_heads") for kind in ("attention", "key_value"))
-        is_phi3 = config is not None and config.model_type == "phi3" and ".qkv_proj." in name
-        shares = [1, 1] if ".gate_up_proj." in name else [heads, groups, groups] if is_phi3 and heads and groups else []
-        if axis == 0 and shares:
-            return concatenate(name, [(None, each) for each in join_sections(name, slices, shares)])
         raise UnsupportedError(
             f"AutoTP has cut {name}, a fused layer whose order of rows is not known. Nothing is lost: load it with the "
             "same DeepSpeed job, and save a gathered state dict."

@@ -50,7 +50,7 @@ def read(job: Job) -> Weights:
         tensors = deepspeed.name_pipeline_layers(tensors, model_layout(config, job))
         job.notes.tell("Named the pipeline's layers after the model's, in their order.")
     elif (config or job.given_layout) and any(isinstance(each, RankSlices) for each in tensors.values()):
-        tensors = deepspeed.join_slices(tensors, model_layout(config, job), config)
+        tensors = deepspeed.join_slices(tensors, model_layout(config, job))
 
     # Which rank held what is known only now, before tensors are joined or merged.
     for name, tensor in tensors.items():

@@ -1,9 +1,9 @@
-"""Megatron Core's GPTModel, with every tensor whole, and the multimodal models that trainers build around it."""
+"""Megatron Core's GPTModel and HybridModel, with every tensor whole, and the multimodal models built around them."""
 
 import re
 from functools import partial
 
-from fsdpconv.errors import AmbiguousError
+from fsdpconv.errors import AmbiguousError, UnsupportedError
 from fsdpconv.names.ops import Regroup, Unstack
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.saved_files import SavedFiles
@@ -14,6 +14,9 @@ from fsdpconv.names.trainers.megatron_settings import stored_settings, validate_
 
 _TEXT = "language_model."
 _PREDICTION_LAYER = re.compile(r"(?:language_model\.)?mtp\.layers\.([0-9]{1,3})\.")
+_LAYER = re.compile(r"(?:language_model\.)?decoder\.layers\.([0-9]{1,3})\.")
+_FUSED_MLP = re.compile(r"(language_model\.)?(decoder|mtp)\..*\.linear_fc1\.weight[0-9]*")
+_TENSOR_PARALLELISM = ("tensor_model_parallel_size", "expert_tensor_parallel_size")
 _LEAVES = ("weight", "bias")
 
 
@@ -26,6 +29,7 @@ def _rules(run: SavedRun, *, is_swift: bool = False) -> list[Rule]:
             "ms-swift stores the norm inside a gated delta net as it is, and Megatron's other trainers store it less "
             "one. Nothing here says which wrote it. Pass --trainer ms-swift or --trainer megatron."
         )
+    _refuse_fused_slices(run)
     layer = layer_rules(run.config, family, is_swift=is_swift)
 
     # Without a tower, the result is the language model alone.
@@ -35,17 +39,41 @@ def _rules(run: SavedRun, *, is_swift: bool = False) -> list[Rule]:
     embedding = f"{stored}embedding.word_embeddings"
     trim = without_padding(run, embedding, always=True)
     rules = vocabulary(run, (embedding, f"{stored}output_layer"), (f"{published}.embed_tokens", "lm_head"), trim)
-    rules += modules({f"{stored}decoder.final_layernorm": f"{published}.norm"})
-    rules += _stack(f"{stored}decoder.layers", f"{published}.layers", layer)
+    rules += modules({f"{stored}decoder.{name}": f"{published}.norm" for name in ("final_layernorm", "final_norm")})
+    if f"{stored}decoder.final_norm.weight" in run.tensors or run.settings.get("hybrid_layer_pattern"):
+        numbers = {int(match[1]) // 2 for match in map(_LAYER.match, run.tensors) if match}
+        for number in sorted(numbers):
+            rules += _in_halves(f"{stored}decoder.layers", number, f"{published}.layers.{number}", layer)
+    else:
+        rules += _stack(f"{stored}decoder.layers", f"{published}.layers", layer)
     for number in sorted({int(match[1]) for match in map(_PREDICTION_LAYER.match, run.tensors) if match}):
         rules += _prediction_layer(f"{stored}mtp.layers.{number}", number, layer, family.predicts_in, run)
     return rules + (_tower(whole.fields.get("vision_config") or {}) if stored else [])
+
+
+def _refuse_fused_slices(run: SavedRun) -> None:
+    """fsdp_dtensor takes the gate from up only under SwiGLU. Otherwise the rows of the two go rank by rank."""
+    is_cut = any(run.settings.get(name) not in (None, 1) for name in _TENSOR_PARALLELISM)
+    fused = next(filter(_FUSED_MLP.fullmatch, run.tensors), None)
+    if fused and is_cut and run.settings.get("ckpt_format") == "fsdp_dtensor":
+        raise UnsupportedError(
+            f"In the fsdp_dtensor format, {fused} has its rows in an order that depends on the run's tensor "
+            "parallelism. Load it in the training job, and save it with the torch_dist format."
+        )
 
 
 def _stack(stored: str, published: str, layer: list[Rule]) -> list[Rule]:
     """Layers that are all alike may be stacked along a first axis, under one name."""
     stacked = [each.within(stored, f"{published}.{{n}}")._replace(ops=(Unstack(), *each.ops)) for each in layer]
     return [*stacked, *layers(stored, layer, published)]
+
+
+def _in_halves(stored: str, number: int, published: str, layer: list[Rule]) -> list[Rule]:
+    """A HybridModel counts a layer's attention and its MLP as two layers."""
+    is_second = (each.before[0].startswith(("mlp.", "pre_mlp_layernorm.")) for each in layer)
+    return [
+        each.within(f"{stored}.{2 * number + half}", published) for each, half in zip(layer, is_second, strict=True)
+    ]
 
 
 def _prediction_layer(stored: str, number: int, layer: list[Rule], place: str, run: SavedRun) -> list[Rule]:
@@ -63,9 +91,10 @@ def _prediction_layer(stored: str, number: int, layer: list[Rule], place: str, r
     else:
         return []
     rules = modules({f"{stored}.{old}": f"{top}.{new}" for old, new in names.items()})
-    return rules + [
-        each.within(f"{stored}.{name}", inner) for name in ("transformer_layer", "mtp_model_layer") for each in layer
-    ]
+    for name in ("transformer_layer", "mtp_model_layer"):
+        rules += [each.within(f"{stored}.{name}", inner) for each in layer]
+        rules += _in_halves(f"{stored}.{name}.layers", 0, inner, layer)
+    return rules
 
 
 def _tower(vision: dict[str, object]) -> list[Rule]:
@@ -87,7 +116,7 @@ def _tower(vision: dict[str, object]) -> list[Rule]:
         block += modules({f"mlp.linear_fc{number}": f"mlp.linear_fc{number}" for number in (1, 2)})
         merger = modules({"patch_norm": "norm", "linear_fc1": "linear_fc1", "linear_fc2": "linear_fc2"})
         ends = [each.within("merger", "merger") for each in merger]
-        ends += layers("decoder.deepstack_merger_list", merger, "deepstack_merger_list")
+        ends += _stack("decoder.deepstack_merger_list", "deepstack_merger_list", merger)
     else:
         block += mlp("mlp", "mlp")
         merger_mlp = {"projection.encoder.linear_fc1": "merger.mlp.0", "projection.encoder.linear_fc2": "merger.mlp.2"}

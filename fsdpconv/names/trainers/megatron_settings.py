@@ -226,9 +226,8 @@ def stored_settings(files: SavedFiles) -> Settings:
     arguments = common.get("args") if isinstance(common, dict) else None
     fields = arguments.fields if isinstance(arguments, Record) else arguments if isinstance(arguments, dict) else {}
     # verl, Megatron Bridge and NeMo store no arguments, but the model's config.
-    return (
-        {name: value for name, value in fields.items() if is_plain(value)}
-        or files.json("transformer_config.json")
-        or files.yaml("run_config.yaml", "model")
-        or files.yaml("context/model.yaml", "config")
-    )
+    settings = {name: value for name, value in fields.items() if is_plain(value)}
+    settings = settings or files.json("transformer_config.json")
+    if not settings and (of_bridge := files.yaml("run_config.yaml", "model")):
+        return of_bridge | {"ckpt_format": files.yaml("run_config.yaml", "checkpoint").get("ckpt_format")}
+    return settings or files.yaml("context/model.yaml", "config")

@@ -11,6 +11,8 @@ from fsdpconv.tensors.lazy import LazyTensor
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _WITH_BIAS = ("glm4_moe", "deepseek_v3")
 _BIAS, _COUNTER = "mlp.expert_bias", ".mlp.tokens_per_expert"
+# AutoEP gives its router a second name, that of the module which it replaces.
+_ROUTER_AGAIN = (".mlp.gate.gate.weight", ".mlp.gate.e_score_correction_bias")
 
 
 def _rules(run: SavedRun) -> list[Rule]:
@@ -49,6 +51,7 @@ PRIME_RL = Trainer(
 )
 AUTO_EP = PRIME_RL._replace(
     name="AutoEP",
+    is_redundant=lambda name, tensor, config: name.endswith((_COUNTER, *_ROUTER_AGAIN)),
     saved=lambda files: files.checkpoint.format == "deepspeed-moe",
     shares_names=lambda other, *_, has_saved: other is PRIME_RL and has_saved,
 )
