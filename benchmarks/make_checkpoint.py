@@ -1,6 +1,6 @@
 """Write a Llama-shaped checkpoint of benchmark size with torch's own writers.
 
-    python make_checkpoint.py OUT [--format dcp|ranks|bin|flat|zero|megatron] [--layers 22] [--ranks 4]
+    python make_checkpoint.py OUT [--format dcp|ranks|bin|flat|zero|megatron|mp] [--layers 22] [--ranks 4]
         [--dtype bfloat16] [--optimizer] [--columns] [--experts N] [--distinct N] [--check FOLDER [--cast DTYPE]]
 
 The defaults give the 1.1B-parameter shape (2.2 GB in bfloat16). `--columns` cuts the row-parallel matrices along
@@ -142,7 +142,7 @@ def check(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--format", default="dcp", choices=["dcp", "ranks", "bin", "flat", "zero", "megatron"])
+    parser.add_argument("--format", default="dcp", choices=["dcp", "ranks", "bin", "flat", "zero", "megatron", "mp"])
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--ranks", type=int, default=4, choices=[1, 2, 4, 8, 16])
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
@@ -162,6 +162,7 @@ def main():
         "bin": lambda: save_bin(args),
         "zero": lambda: other_trainers.save_zero(args.out, listed, lambda n: whole(n, listed[n], args), args.ranks),
         "megatron": lambda: other_trainers.save_megatron(args.out, lambda n: whole(n, listed[n], args), args.layers),
+        "mp": lambda: other_trainers.save_megatron_ranks(args.out, lambda n: whole(n, listed[n], args), args.layers),
     }
     if args.format in alone:
         alone[args.format]()

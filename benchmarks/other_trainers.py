@@ -1,5 +1,6 @@
 """Imitations of DeepSpeed's and Megatron's files, for sizes at which their engines do not run on a small machine."""
 
+import argparse
 import json
 import warnings
 
@@ -106,3 +107,35 @@ def save_megatron(out, whole, layers):
     with warnings.catch_warnings(action="ignore"):
         dcp.save({}, checkpoint_id=out, planner=Planner(flatten_state_dict=False), no_dist=True)
     (out / "config.json").write_text(json.dumps(MOE | {"num_hidden_layers": layers}))
+
+
+def save_megatron_ranks(out, whole, layers, slices=4, stages=2):
+    """A Llama in the per-rank format, in which each rank has its rows of the gate and then those of up."""
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32000, "hidden_size": 2048}
+    config |= {"intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": slices}
+    (out / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+    arguments = argparse.Namespace(tensor_model_parallel_size=slices, pipeline_model_parallel_size=stages)
+    for stage in range(stages):
+        ranks = [{} for _ in range(slices)]
+
+        def add(name, sources, axis=None, ranks=ranks):
+            tensors = [whole(f"{source}.weight") for source in sources]
+            for rank, state in enumerate(ranks):
+                state[name] = torch.cat([each if axis is None else each.chunk(slices, axis)[rank] for each in tensors])
+
+        if stage == 0:
+            add("embedding.word_embeddings.weight", ["model.embed_tokens"], 0)
+        for own in range(layers // stages):
+            layer, source = f"decoder.layers.{own}", f"model.layers.{stage * (layers // stages) + own}"
+            add(f"{layer}.self_attention.linear_qkv.layer_norm_weight", [f"{source}.input_layernorm"])
+            add(f"{layer}.self_attention.linear_qkv.weight", [f"{source}.self_attn.{x}_proj" for x in "qkv"], 0)
+            add(f"{layer}.self_attention.linear_proj.weight", [f"{source}.self_attn.o_proj"], 1)
+            add(f"{layer}.mlp.linear_fc1.layer_norm_weight", [f"{source}.post_attention_layernorm"])
+            add(f"{layer}.mlp.linear_fc1.weight", [f"{source}.mlp.{x}_proj" for x in ("gate", "up")], 0)
+            add(f"{layer}.mlp.linear_fc2.weight", [f"{source}.mlp.down_proj"], 1)
+        if stage == stages - 1:
+            add("decoder.final_layernorm.weight", ["model.norm"])
+            add("output_layer.weight", ["lm_head"], 0)
+        for rank, state in enumerate(ranks):
+            (folder := out / f"mp_rank_{rank:02}_{stage:03}").mkdir()
+            torch.save({"args": arguments, "iteration": 1, "model": state}, folder / "model_optim_rng.pt")

@@ -2,7 +2,7 @@
 
     python benchmarks/run.py WORK_DIR [CASE ...] [--rounds 7] [--peer-rounds 3] [--chart docs/performance.svg]
 
-Inputs are made in WORK_DIR on first use: 27 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
+Inputs are made in WORK_DIR on first use: 29 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
 DeepSpeed's own script is timed if DeepSpeed is installed.
 """
 
@@ -59,6 +59,7 @@ CASES = {
     "dcp-fp16": Case("2.2 GB bf16, to fp16", cast="float16", source="dcp"),
     "zero": Case("2 GB DeepSpeed ZeRO 3", "--format zero --dtype float32 --layers 8"),
     "megatron": Case("2 GB Megatron MoE", "--format megatron --layers 5 --ranks 1"),
+    "megatron-ranks": Case("2 GB Megatron rank files, TP 4 and PP 2", "--format mp --layers 20"),
     "chunks": Case("100,000 chunks", "--experts 128 --layers 32 --ranks 8", peers=True),
     "optimizer": Case("2.2 GB beside 4.4 GB of optimizer", "--optimizer"),
     "ranks": Case("2.2 GB DTensor rank files", "--format ranks"),

@@ -159,14 +159,13 @@ def _as_layer(
     Under tensor parallelism, each rank has its rows of every part of a fused layer. Megatron puts the parts back
     together when it saves the layer, but the trainers do not always do that for the adapter.
     """
+    if spelling is _BRIDGE and ".experts." in module and (_tensor_parallelism(module, job) or 1) > 1:
+        raise _cannot(f"under tensor parallelism, what Bridge's adapter of {module} computes is not B times A")
     is_delta = module.endswith(".in_proj") and config is not None
     if not (is_delta or (spelling is _SWIFT and module.endswith(".linear_fc1"))):
         yield f"{module}.weight", up
         return
-    settings = _megatrons_settings(job)
-    ranks = settings.get("expert_tensor_parallel_size") if ".experts." in module else None
-    ranks = ranks or settings.get("tensor_model_parallel_size")
-    if type(ranks) is not int or ranks < 1:
+    if not (ranks := _tensor_parallelism(module, job)):
         raise AmbiguousError(
             f"The order of the rows in the adapter of {module} depends on the run's tensor parallelism, which is not "
             "stored here. Put the run's args.json or run_config.yaml back beside the checkpoint."
@@ -181,6 +180,13 @@ def _as_layer(
             yield f"{module}.weight", Regroup(ranks, 2).apply({Position(0): up})[Position(0)]
     except ShapeMismatch:
         raise DamagedError(f"The rows in the adapter of {module} contradict the run's arguments.") from None
+
+
+def _tensor_parallelism(module: str, job: Job) -> int | None:
+    settings = _megatrons_settings(job)
+    ranks = settings.get("expert_tensor_parallel_size") if ".experts." in module else None
+    ranks = ranks or settings.get("tensor_model_parallel_size")
+    return ranks if type(ranks) is int and ranks > 0 else None
 
 
 def _megatrons_settings(job: Job) -> Mapping[str, Any]:

@@ -150,8 +150,14 @@ def build_diffusers_model(name: str, config: Config) -> Any:
 
 def config_of(kind: Any, fields: dict[str, Any]) -> Any:
     """The class's config object for the fields of a config.json, in which transformers 5 has tagged infinity."""
+    from transformers import CONFIG_MAPPING
+
     untagged = json.loads(json.dumps(fields), object_hook=_untagged)
-    return config_class_for(kind, fields.get("model_type")).from_dict(untagged)
+    config_class = config_class_for(kind, fields.get("model_type"))
+    # transformers finds a model's published form by its type. Kimi K2 has DeepSeek's class under a type of its own.
+    if isinstance(untagged.get("model_type"), str) and untagged["model_type"] not in CONFIG_MAPPING:
+        del untagged["model_type"]
+    return config_class.from_dict(untagged)
 
 
 def _untagged(fields: dict[str, Any]) -> Any:

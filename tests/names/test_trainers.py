@@ -16,6 +16,7 @@ import fsdpconv
 from tests.support.common import (
     CASES,
     FIXTURES,
+    assert_matches_case,
     assert_same,
     edit_json,
     load_strictly,
@@ -318,3 +319,32 @@ def test_megatrons_scaled_softmax_without_yarn_is_refused():
     torch.save({"args": argparse.Namespace(**YARN | {"rope_type": "rope", "mscale_all_dim": 1.0})}, "ckpt/common.pt")
     with pytest.raises(fsdpconv.UnsupportedError, match="mscale_all_dim"):
         fsdpconv.convert("ckpt", "out", model=folder / "model")
+
+
+def test_kimi_k2_has_deepseeks_names(copy_case):
+    copy_case("megatron-deepseek-v3")
+    edit_json(
+        "model/config.json", model_type="kimi_k2", auto_map={"AutoModelForCausalLM": "modeling.DeepseekV3ForCausalLM"}
+    )
+    Path("model/modeling.py").write_text("")
+    fsdpconv.convert("ckpt", "out", model="model")
+    assert_matches_case("out", "megatron-deepseek-v3")
+
+
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [({"use_qk_norm": True}, "use_qk_norm=false"), ({"no_rope_layers": [1, 0]}, r"no_rope_layers=\[0, ?1\]")],
+)
+def test_torchtitans_llama_4_lacks_what_the_published_one_computes(changes, remedy, copy_case):
+    copy_case("torchtitan-llama4-0.2")
+    edit_json("model/config.json", **changes)
+    with pytest.raises(fsdpconv.Error, match=remedy):
+        fsdpconv.convert("ckpt", "out", model="model")
+
+
+def test_fsdp_dtensor_with_a_gate_that_goes_rank_by_rank(copy_case):
+    copy_case("megatron-qwen3-verl")
+    settings = {"ckpt_format": "fsdp_dtensor", "tensor_model_parallel_size": 2}
+    Path("ckpt/global_step_10/actor/transformer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(fsdpconv.UnsupportedError, match="torch_dist format"):
+        fsdpconv.convert("ckpt", "out")

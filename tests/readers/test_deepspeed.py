@@ -1,28 +1,16 @@
 """DeepSpeed's folders when they are not as it left them. tests/test_fixtures.py converts the sound ones."""
 
-import pickle
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fsdpconv
-from tests.support.common import assert_matches_case, raw, read_folder, real_warnings
+from tests.support.common import assert_matches_case, edit_json, load_without, raw, read_folder, real_warnings
 
 STAGE_2, STAGE_3 = "zero-2-tied-round-robin", "zero-3-v0.14-tied-frozen"
 TAG = Path("ckpt/global_step1")
-
-
-def load_without_deepspeed(path):
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module, name):
-            if module.startswith("deepspeed"):
-                return type(name, (), {"__init__": lambda *_: None})
-            return super().find_class(module, name)
-
-    return torch.load(path, weights_only=False, pickle_module=SimpleNamespace(Unpickler=Unpickler, __name__="lenient"))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +51,7 @@ def test_latest_chooses_among_tags(copy_case):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("layer_01-model_00-model_states.pt", "pipeline"), ("layer_0_expert_1_mp_rank_00_model_states.pt", "expert")],
+    [("layer_0_expert_1_mp_rank_00_model_states.pt", "expert")],
 )
 def test_other_kinds_of_parallelism_are_refused_in_deepspeeds_terms(name, kind, copy_case):
     copy_case(STAGE_2)
@@ -89,7 +77,7 @@ def test_inspect_names_the_trainer(copy_case):
 def test_fp32_weights_that_are_not_the_model_files(copy_case):
     copy_case(STAGE_2)
     model_file = TAG / "mp_rank_00_model_states.pt"
-    state = load_without_deepspeed(model_file)
+    state = load_without("deepspeed", model_file)
     for tensor in state["module"].values():
         tensor.add_(1)
     torch.save({key: state[key] for key in ("module", "param_shapes", "mp_world_size")}, model_file)
@@ -102,7 +90,7 @@ def test_one_ranks_file_from_another_run(copy_case):
     copy_case(STAGE_2)
     path = next(TAG.glob("*rank_1_*optim*"))
     data = path.read_bytes()
-    for flat in load_without_deepspeed(path)["optimizer_state_dict"]["single_partition_of_fp32_groups"]:
+    for flat in load_without("deepspeed", path)["optimizer_state_dict"]["single_partition_of_fp32_groups"]:
         data = data.replace(raw(flat), raw(flat + 1))
     path.write_bytes(data)
     with pytest.raises(fsdpconv.DamagedError, match=r"rank 1 .* different runs"):
@@ -113,3 +101,49 @@ def test_the_inner_folder_of_a_universal_checkpoint(copy_case):
     copy_case("zero-2-universal")
     fsdpconv.convert(next(Path("ckpt").rglob("zero")), "out", model="model")
     assert_matches_case("out", "zero-2-universal")
+
+
+@pytest.mark.parametrize(
+    ("case", "lost", "words"),
+    [
+        ("zero-2-autotp", "mp_rank_01*", "model_states.pt of mp_rank_01"),
+        ("deepspeed-pipeline", "layer_01*", "hold 1 blocks, and the model has 2"),
+        ("deepspeed-pipeline", "layer_0[34]*", "model.norm.weight"),
+        ("deepspeed-autoep", "layer_0_expert_3*", "layer_0_expert_3_mp_rank_00_model_states.pt is missing"),
+    ],
+)
+def test_a_lost_slice_layer_or_expert(case, lost, words, copy_case):
+    copy_case(case)
+    for file in Path("ckpt/global_step0").glob(lost):
+        file.unlink()
+    with pytest.raises(fsdpconv.Error, match=words):
+        fsdpconv.convert("ckpt", "out", model="model")
+
+
+@pytest.mark.parametrize(
+    ("case", "words"), [("zero-2-autotp", "do not make the model's"), ("deepspeed-pipeline", "only by its layer")]
+)
+def test_slices_and_pipelines_need_the_right_model(case, words, copy_case):
+    copy_case(case)
+    shutil.copytree("model", "wrong")
+    edit_json("wrong/config.json", hidden_size=32)
+    Path("model").rename("elsewhere")
+    with pytest.raises(fsdpconv.AmbiguousError, match="with --model"):
+        fsdpconv.convert("ckpt/global_step0", "out")
+    with pytest.raises(fsdpconv.Error, match=words):
+        fsdpconv.convert("ckpt", "out", model="wrong")
+    fsdpconv.convert("ckpt", "out", model="elsewhere", dtype="bf16")
+    assert_matches_case("out", case)
+
+
+def test_a_tensor_under_autotp_that_the_model_lacks_can_be_left_out(copy_case):
+    copy_case("zero-2-autotp")
+    for path in Path("ckpt").glob("*/mp_rank_*_model_states.pt"):
+        state = load_without("deepspeed", path)
+        kept = ("module", "param_shapes", "mp_world_size", "ds_config", "global_steps")
+        state["module"]["value_head.weight"] = torch.ones(1, 16)
+        torch.save({key: state[key] for key in kept}, path)
+    with pytest.raises(fsdpconv.UnsupportedError, match="whether AutoTP has cut it"):
+        fsdpconv.convert("ckpt", "out", model="model")
+    fsdpconv.convert("ckpt", "out", model="model", dtype="bf16", exclude=["value_head.*"])
+    assert_matches_case("out", "zero-2-autotp")

@@ -4,10 +4,12 @@ import datetime
 import hashlib
 import json
 import multiprocessing
+import pickle
 import sys
 import tempfile
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -57,6 +59,18 @@ def assert_same(found, expected):
 
 def read_folder(folder):
     return {name: t for path in Path(folder).glob("*.safetensors") for name, t in load_file(path).items()}
+
+
+def load_without(package, path):
+    """A torch file that names classes of a trainer which is not installed."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith(package):
+                return type(name, (), {"__init__": lambda *_: None})
+            return super().find_class(module, name)
+
+    return torch.load(path, weights_only=False, pickle_module=SimpleNamespace(Unpickler=Unpickler, __name__="lenient"))
 
 
 def read_json(path):
