@@ -80,6 +80,12 @@ def in_terms_of_peft(weights: Weights, spelling: Spelling, job: Job) -> Weights:
         if not factors.keys() >= set(_OF_PEFT[:2]):
             raise DamagedError(f"{module} has only one of its LoRA pair. The other half was not saved.")
 
+    on_experts = {module.rpartition(".")[2] for module in adapters if ".experts." in module}
+    if on_experts == {"linear_fc1"} and job.options.lora != "merge":
+        raise UnsupportedError(
+            "PEFT loads an adapter that is on the experts' first layers alone as zeros. Pass --lora merge."
+        )
+
     # The rules are made for the layers' own names. Megatron keeps transformers' vision towers, with PEFT's names.
     plain = {name: name.replace(".base_layer.", ".").replace(_SAVED, ".") for name in others}
     rows = {
@@ -159,17 +165,14 @@ def _as_layer(
     Under tensor parallelism, each rank has its rows of every part of a fused layer. Megatron puts the parts back
     together when it saves the layer, but the trainers do not always do that for the adapter.
     """
-    if spelling is _BRIDGE and ".experts." in module and (_tensor_parallelism(module, job) or 1) > 1:
+    is_experts_output = spelling is _BRIDGE and ".experts." in module and module.endswith(".linear_fc2")
+    if is_experts_output and _tensor_parallelism(module, job) > 1:
         raise _cannot(f"under tensor parallelism, what Bridge's adapter of {module} computes is not B times A")
     is_delta = module.endswith(".in_proj") and config is not None
     if not (is_delta or (spelling is _SWIFT and module.endswith(".linear_fc1"))):
         yield f"{module}.weight", up
         return
-    if not (ranks := _tensor_parallelism(module, job)):
-        raise AmbiguousError(
-            f"The order of the rows in the adapter of {module} depends on the run's tensor parallelism, which is not "
-            "stored here. Put the run's args.json or run_config.yaml back beside the checkpoint."
-        )
+    ranks = _tensor_parallelism(module, job)
     with parsing("config.json"):
         sizes = gated_delta_sizes(config.text, with_gates=True) if is_delta and config else {}
     try:
@@ -182,11 +185,16 @@ def _as_layer(
         raise DamagedError(f"The rows in the adapter of {module} contradict the run's arguments.") from None
 
 
-def _tensor_parallelism(module: str, job: Job) -> int | None:
+def _tensor_parallelism(module: str, job: Job) -> int:
     settings = _megatrons_settings(job)
     ranks = settings.get("expert_tensor_parallel_size") if ".experts." in module else None
     ranks = ranks or settings.get("tensor_model_parallel_size")
-    return ranks if type(ranks) is int and ranks > 0 else None
+    if type(ranks) is not int or ranks < 1:
+        raise AmbiguousError(
+            f"What the adapter of {module} means depends on the run's tensor parallelism, which is not stored here. "
+            "Put the run's args.json or run_config.yaml back beside the checkpoint."
+        )
+    return ranks
 
 
 def _megatrons_settings(job: Job) -> Mapping[str, Any]:

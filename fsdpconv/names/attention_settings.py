@@ -15,7 +15,7 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 _LENGTH = "original_max_position_embeddings"
 _ALL_LAYERS_SLIDE = ("mistral", "mixtral", "phi3")
 # Where a config does not list its layers, every nth has full attention.
-_FULL_EVERY = {"gemma2": 2, "gemma3_text": 6, "olmo3": 4}
+_FULL_EVERY = {"gpt_oss": 2, "gemma2": 2, "gemma3_text": 6, "olmo3": 4}
 _WINDOW_ON_REQUEST = ("qwen2", "qwen3")
 _USUAL_WINDOW = 4096
 

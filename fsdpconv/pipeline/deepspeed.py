@@ -60,7 +60,7 @@ def _joined(name: str, slices: list[tuple[int, LazyTensor]], shape: Shape | None
     raise DamagedError(f"The slices of {name} are {found}, which do not make the model's {list(shape)}. Check --model.")
 
 
-def name_pipeline_layers(tensors: Tensors, layout: FlatLayout) -> Tensors:
+def name_pipeline_layers(tensors: Tensors, layout: FlatLayout, *, ties_head: bool) -> Tensors:
     """A layer of the pipeline whose tensors are named as in one of the model's blocks is the next block.
 
     The others must hold what lies outside the blocks, which is known by its shape.
@@ -101,4 +101,11 @@ def name_pipeline_layers(tensors: Tensors, layout: FlatLayout) -> Tensors:
             "disk, pass every node's folder as SRC. Otherwise check --model.",
             Code.INCOMPLETE,
         )
+    for name in sorted(outside.keys() - set(renamed.values()), reverse=True):
+        if not (roles.is_buffer(name) or (ties_head and roles.is_head(name))):
+            raise DamagedError(
+                f"The pipeline is incomplete: no layer_*-model_states.pt holds {name}. If each node saved to its own "
+                "disk, pass every node's folder as SRC.",
+                Code.INCOMPLETE,
+            )
     return uniquely((old, new, tensors[old]) for old, new in renamed.items())

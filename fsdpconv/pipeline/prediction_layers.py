@@ -29,7 +29,12 @@ def settle_prediction_layers(weights: Weights, resolved: Resolved, job: Job) -> 
     config, match = weights.config, resolved.match
     if config is None or match is None or job.options.names == "stored":
         return weights
-    if _prediction_layers(weights.tensors, config):
+    if layers := _prediction_layers(weights.tensors, config):
+        held = sum(name.endswith(".eh_proj.weight") for name in layers) if resolved.stored_naming.is_a_trainers else 0
+        for name, count in _counts(config).items():
+            if 0 < held < count and name not in job.options.fields_set:  # The run had fewer than its base model.
+                config = config.with_field((*config.text_path, name), held, for_serving=True)
+        weights = replace(weights, config=config)
         return _with_trained_ends(weights, match, adds_them=resolved.stored_naming.is_a_trainers)
     counts = _counts(config)
     is_wanted = all(counts.values()) and not _prediction_layers(resolved.left_out, config)

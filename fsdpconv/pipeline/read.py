@@ -47,7 +47,9 @@ def read(job: Job) -> Weights:
                 "Hugging Face model's folder or Hub id with --model, or describe any other with --layout.",
                 Code.NO_LAYOUT,
             )
-        tensors = deepspeed.name_pipeline_layers(tensors, model_layout(config, job))
+        tensors = deepspeed.name_pipeline_layers(
+            tensors, model_layout(config, job), ties_head=bool(config and config.ties_head)
+        )
         job.notes.tell("Named the pipeline's layers after the model's, in their order.")
     elif (config or job.given_layout) and any(isinstance(each, RankSlices) for each in tensors.values()):
         tensors = deepspeed.join_slices(tensors, model_layout(config, job))

@@ -55,6 +55,7 @@ FOLLOWED_IN = {
     "--fill-missing puts it back": "test_the_text_side_goes_back_into_the_whole_model",
     "does not say which layers it is for": "test_set_config_needs_a_kind_of_layer_where_4_has_no_field_for_each",
     "cannot be put into PEFT's terms": "test_bridges_adapter_on_experts_that_were_cut_is_no_product",
+    "on the experts' first layers alone": "test_an_adapter_on_the_experts_first_layers_alone_must_be_merged",
     "The rows of {} contradict": "test_an_adapter_under_another_models_config",
     "you can also pass --trainer nanotron": "test_nanotron_without_its_settings_needs_the_users_word",
     "whether AutoTP has cut it": "test_a_tensor_under_autotp_that_the_model_lacks_can_be_left_out",

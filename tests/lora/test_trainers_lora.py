@@ -38,3 +38,13 @@ def test_an_adapter_under_another_models_config(copy_case):
     edit_json("model/config.json", head_dim=8)
     with pytest.raises(fsdpconv.DamagedError, match=r"The rows of .* contradict"):
         fsdpconv.convert("ckpt", "out", model="model")
+
+
+def test_an_adapter_on_the_experts_first_layers_alone_must_be_merged(copy_case):
+    copy_case("megatron-lora-bridge-experts")
+    options = {"model": "model", "exclude": ["*linear_fc2*"]}
+    with pytest.raises(fsdpconv.UnsupportedError, match="Pass --lora merge"):
+        fsdpconv.convert("ckpt", "out", **options)
+    fsdpconv.convert("ckpt", "out", lora="merge", **options)
+    name = "model.layers.0.mlp.experts.0.gate_proj.weight"
+    assert not torch.equal(read_folder("out")[name], read_folder("model")[name])

@@ -49,17 +49,6 @@ def test_latest_chooses_among_tags(copy_case):
         fsdpconv.convert("ckpt", "second", model="model")
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [("layer_0_expert_1_mp_rank_00_model_states.pt", "expert")],
-)
-def test_other_kinds_of_parallelism_are_refused_in_deepspeeds_terms(name, kind, copy_case):
-    copy_case(STAGE_2)
-    torch.save({"weight": torch.ones(2, 2)}, TAG / name)
-    with pytest.raises(fsdpconv.UnsupportedError, match=f"DeepSpeed with {kind} parallelism"):
-        fsdpconv.convert("ckpt", "out", model="model")
-
-
 def test_the_partitions_of_another_model_are_refused(copy_case):
     copy_case("zero-2-aligned")
     shutil.copy(TAG / "mp_rank_00_model_states.pt", "other.pt")
@@ -108,7 +97,8 @@ def test_the_inner_folder_of_a_universal_checkpoint(copy_case):
     [
         ("zero-2-autotp", "mp_rank_01*", "model_states.pt of mp_rank_01"),
         ("deepspeed-pipeline", "layer_01*", "hold 1 blocks, and the model has 2"),
-        ("deepspeed-pipeline", "layer_0[34]*", "model.norm.weight"),
+        ("deepspeed-pipeline", "layer_0[34]*", "no layer_.* holds model.norm.weight"),
+        ("zero-2-autotp", "*mp_rank_01_optim*", "mp_rank_01 has no"),
         ("deepspeed-autoep", "layer_0_expert_3*", "layer_0_expert_3_mp_rank_00_model_states.pt is missing"),
     ],
 )
@@ -147,3 +137,21 @@ def test_a_tensor_under_autotp_that_the_model_lacks_can_be_left_out(copy_case):
         fsdpconv.convert("ckpt", "out", model="model")
     fsdpconv.convert("ckpt", "out", model="model", dtype="bf16", exclude=["value_head.*"])
     assert_matches_case("out", "zero-2-autotp")
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ({"top_k": 1}, "num_experts_per_tok=1"),
+        ({"route_norm": True}, "norm_topk_prob=true"),
+        ({"route_scale": 2.5}, "route_scale"),
+        ({"score_func": "sigmoid"}, "score_func"),
+    ],
+)
+def test_autoep_with_another_router_than_the_models(setting, words, copy_case):
+    copy_case("deepspeed-autoep")
+    state = load_without("deepspeed", path := "ckpt/global_step0/mp_rank_00_model_states.pt")
+    state["ds_config"]["expert_parallel"] |= setting
+    torch.save({key: state[key] for key in ("module", "num_experts", "ds_config")}, path)
+    with pytest.raises(fsdpconv.Error, match=words):
+        fsdpconv.convert("ckpt", "out", model="model")

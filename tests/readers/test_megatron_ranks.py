@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fsdpconv
-from tests.support.common import assert_matches_case, edit_json, load_without
+from tests.support.common import assert_matches_case, edit_json, load_without, read_json
 
 GEMMA, GPT_OSS = "megatron-ranks-gemma3-tp2-pp2-vpp2", "megatron-ranks-gpt-oss-ep2"
 STEP = Path("ckpt/iter_0000010")
@@ -82,3 +82,40 @@ def test_a_config_whose_shapes_fit_and_whose_window_does_not(copy_case):
     copy_case(GPT_OSS)
     edit_json("model/config.json", sliding_window=128)
     assert refusal("--set-config sliding_window=5") == "settings"
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        (GEMMA, {"layer_types": ["full_attention"] * 4}),
+        (GPT_OSS, {"layer_types": ["full_attention", "sliding_attention"]}),
+        (GEMMA, {"hidden_activation": "silu"}),
+    ],
+)
+def test_a_config_with_other_kinds_of_layers(case, changes, copy_case):
+    copy_case(case)
+    edit_json("model/config.json", **changes)
+    assert refusal(f"--set-config '?{min(changes)}=") == "settings"
+
+
+def test_a_stage_of_another_run_at_the_same_step(copy_case):
+    copy_case(GEMMA)
+    change("mp_rank_00_001", lambda state: state["args"].update(layernorm_epsilon=0.1))
+    assert refusal("different runs.* has 0.1") == "mixed-ranks"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"), [("00_000", "00_001", "out of order"), ("00_001", "01_001", "differ")]
+)
+def test_folders_that_have_changed_places(first, second, words, copy_case):
+    copy_case(GEMMA)
+    for old, new in ((first, "aside"), (second, first), ("aside", second)):
+        (STEP / f"mp_rank_{old}").rename(STEP / f"mp_rank_{new}")
+    assert refusal(words) == "mixed-ranks"
+
+
+def test_the_config_counts_the_prediction_layers_that_the_run_had(copy_case):
+    copy_case("megatron-ranks-glm-4.5-tp2-pp2")
+    edit_json("model/config.json", num_nextn_predict_layers=2)
+    fsdpconv.convert("ckpt", "out", model="model")
+    assert read_json("out/config.json")["num_nextn_predict_layers"] == 1

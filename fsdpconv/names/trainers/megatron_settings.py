@@ -4,11 +4,20 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fsdpconv import limits
 from fsdpconv.containers.torch_file import open_torch_file
 from fsdpconv.containers.unpickler import Record
 from fsdpconv.model.config import Config
 from fsdpconv.model.rope import PARAMETERS, PARTIAL
-from fsdpconv.names.attention_settings import UNSCALED, Setting, compare_scaling, compare_theta, stated_rope, yarn_gain
+from fsdpconv.names.attention_settings import (
+    UNSCALED,
+    Setting,
+    compare_scaling,
+    compare_theta,
+    compare_windows,
+    stated_rope,
+    yarn_gain,
+)
 from fsdpconv.names.saved_files import SavedFiles, is_plain
 from fsdpconv.names.settings import Pair, Words, report_differences, unsupported, validate_settings
 from fsdpconv.names.trainer import Attention, SavedRun
@@ -29,6 +38,7 @@ _UNSUPPORTED = (
     "use_mup",
 )
 _LESS_ONE = ("apply_layernorm_1p", "layernorm_zero_centered_gamma")
+_GELU = "gelu_pytorch_tanh"
 # The share of each head that RoPE rotates, where a config does not say.
 _ROTATED = {"glm4_moe": 0.5, "qwen3_next": 0.25, "qwen3_5": 0.25, "qwen3_5_moe": 0.25}
 
@@ -45,6 +55,8 @@ def validate_against_config(run: SavedRun, family: Family) -> None:
     report_differences(_layers(settings, config, family), run)
     if family.router is not None and (settings.get("num_experts") or settings.get("num_moe_experts")):
         report_differences(_router(settings, config, family), run)
+
+    _compare_windows(run, family)
 
     theta = settings.get("rotary_base")
     if family.name == "gemma3":  # Megatron Bridge has a base for the local layers, and one for the global ones.
@@ -97,6 +109,22 @@ def _window(settings: Settings) -> int | None:
     )
 
 
+def _compare_windows(run: SavedRun, family: Family) -> None:
+    settings, stated = run.settings, run.config.number("sliding_window")
+    window, skipped, length = _window(settings), settings.get("window_attn_skip_freq"), settings.get("seq_length")
+    # transformers counts the token itself too. Some converters copy the number without allowing for that.
+    size = window and (window if window == stated else window + 1)
+    if family.name.startswith("gemma") and skipped is None:  # Bridge's attention for Gemma chooses its own layers.
+        report_differences([Pair("window_size", window, "sliding_window", stated or 0, size)], run)
+        return
+    if "window_size" not in settings or (not window and type(length) is int and length <= (stated or 0)):
+        return  # A window that no sequence has filled makes no difference.
+    depth = min(run.config.number("num_hidden_layers") or 0, limits.STACKED)
+    if not isinstance(skipped, list | tuple):
+        skipped = [type(skipped) is not int or skipped < 1 or (number + 1) % skipped for number in range(depth)]
+    compare_windows(run, "window_size", [size if slides else None for slides in skipped])
+
+
 def _layers(settings: Settings, config: Config, family: Family) -> Iterator[Pair]:
     fields, rope = config.fields, stated_rope(config)
     if family.name.startswith("gemma"):
@@ -108,6 +136,10 @@ def _layers(settings: Settings, config: Config, family: Family) -> Iterator[Pair
                 fields.get("query_pre_attn_scalar", 256),
                 round(scale**-2),
             )
+        if isinstance(is_silu := settings.get("swiglu"), bool):
+            stated = fields.get("hidden_activation") or _GELU
+            if is_silu != (stated in ("silu", "swish")):
+                yield Pair("swiglu", is_silu, "hidden_activation", stated, "silu" if is_silu else _GELU)
         for name in ("attn_logit_softcapping", "final_logit_softcapping"):
             yield Pair(name, settings.get(name), name, fields.get(name))
     elif family.name == "gpt_oss":
@@ -124,11 +156,6 @@ def _layers(settings: Settings, config: Config, family: Family) -> Iterator[Pair
         ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim") if family.has_gated_delta else ()
     ):
         yield Pair(f"linear_{name}", settings.get(f"linear_{name}"), f"linear_{name}", fields.get(f"linear_{name}"))
-    # transformers counts the token itself too. Some converters copy the number without allowing for that.
-    if (window := _window(settings)) and fields.get("sliding_window") != window:
-        yield Pair(
-            "window_size", settings["window_size"], "sliding_window", fields.get("sliding_window") or 0, window + 1
-        )
     if family.has_latent_attention:
         yield Pair("multi_latent_attention", True, "rope_interleave", fields.get("rope_interleave", True))
 

@@ -1,10 +1,13 @@
 """prime-rl's mixtures, which have transformers' names around torchtitan's experts. DeepSpeed's AutoEP has those too."""
 
 import re
+from typing import Any
 
 from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Expect, Unstack
 from fsdpconv.names.rules import Rule, rule
+from fsdpconv.names.saved_files import SavedFiles, is_plain
+from fsdpconv.names.settings import Pair, report_differences, unsupported
 from fsdpconv.names.trainer import SavedRun, Trainer, layers
 from fsdpconv.tensors.lazy import LazyTensor
 
@@ -13,6 +16,14 @@ _WITH_BIAS = ("glm4_moe", "deepseek_v3")
 _BIAS, _COUNTER = "mlp.expert_bias", ".mlp.tokens_per_expert"
 # AutoEP gives its router a second name, that of the module which it replaces.
 _ROUTER_AGAIN = (".mlp.gate.gate.weight", ".mlp.gate.e_score_correction_bias")
+_ROUTER_FIELDS = {
+    "top_k": "num_experts_per_tok",
+    "route_norm": "norm_topk_prob",
+    "route_scale": "routed_scaling_factor",
+    "routed_scaling_factor": "routed_scaling_factor",
+    "num_expert_groups": "n_group",
+    "num_limited_groups": "topk_group",
+}
 
 
 def _rules(run: SavedRun) -> list[Rule]:
@@ -38,6 +49,32 @@ def _rules(run: SavedRun) -> list[Rule]:
     return [*layers("model.layers", layer), rule("*", "*")]
 
 
+def _auto_ep_settings(files: SavedFiles) -> dict[str, Any]:
+    """Those that override the model's own."""
+    stored = files.checkpoint.values.get(("expert_parallel",))
+    fields = stored.load() if stored else None
+    items = fields.items() if isinstance(fields, dict) else ()
+    return {name: value for name, value in items if is_plain(value) and value not in (None, "auto")}
+
+
+def _auto_ep_rules(run: SavedRun) -> list[Rule]:
+    settings, fields, model_type = dict(run.settings), run.config.fields, run.config.model_type
+    if settings.get("route_scale") == 1:  # Its default, which leaves the model's own.
+        del settings["route_scale"]
+    fixed = {"score_func": "sigmoid" if model_type in _WITH_BIAS else "softmax", "score_apply": "post"}
+    fixed |= {"expert_activation": "swiglu"}
+    for name in settings.keys() & fixed.keys():
+        if settings[name] != fixed[name]:
+            raise unsupported(name, settings[name])
+    for name in settings.keys() & _ROUTER_FIELDS.keys():
+        field = _ROUTER_FIELDS[name]
+        if field in fields:
+            report_differences([Pair(name, settings[name], field, fields[field])], run)
+        elif settings[name] != 1:  # Without such a field, a router has one group and no scale, and normalises.
+            raise unsupported(name, settings[name])
+    return _rules(run)
+
+
 def _is_redundant(name: str, tensor: LazyTensor, config: Config) -> bool:
     return name.endswith(_COUNTER)
 
@@ -51,6 +88,8 @@ PRIME_RL = Trainer(
 )
 AUTO_EP = PRIME_RL._replace(
     name="AutoEP",
+    rules=_auto_ep_rules,
+    settings=_auto_ep_settings,
     is_redundant=lambda name, tensor, config: name.endswith((_COUNTER, *_ROUTER_AGAIN)),
     saved=lambda files: files.checkpoint.format == "deepspeed-moe",
     shares_names=lambda other, *_, has_saved: other is PRIME_RL and has_saved,

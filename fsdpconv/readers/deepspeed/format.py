@@ -74,6 +74,12 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
             formats, slices = zip(
                 *(_state_dict(*each, notes) for each in zip(models, folders.values(), strict=True)), strict=True
             )
+            if len(set(formats)) > 1:
+                raise DamagedError(
+                    f"{candidate} is incomplete: mp_rank_{formats.index(min(formats)):02} has no *_optim_states.pt, "
+                    "and others do. If each node saved to its own disk, pass every node's folder as SRC.",
+                    Code.INCOMPLETE,
+                )
             format, tensors = formats[0], _as_slices(slices, candidate) if slices[1:] else slices[0]
         if format in (PIPELINE, "deepspeed-moe") and folders[0].optimizers:
             notes.tell("The weights are those of the model's own files, in the dtype of training.")
@@ -86,6 +92,8 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
     for key in ("global_steps", "pytorch-lightning_version"):
         if key in model.fields:
             checkpoint.values[key,] = Value([partial(_itself, model.fields[key])])
+    if format == "deepspeed-moe" and isinstance(settings, dict):  # AutoEP's, which may override the model's router.
+        checkpoint.values["expert_parallel",] = Value([partial(_itself, settings.get("expert_parallel"))])
     checkpoint.ranks = sum(len(folder.optimizers) for folder in folders.values()) or None
     rank_files = dict(enumerate(each.place for each in models)) if models[1:] else folders[0].optimizers
     checkpoint.rank_files = {rank: str(place) for rank, place in rank_files.items()}
@@ -96,8 +104,8 @@ def _model_file(folders: dict[int, TagFolder], number: int, where: object) -> St
     if number not in folders or 0 not in folders[number].models:
         owner = f"mp_rank_{number:02}" if number or len(folders) > 1 else "rank 0"
         raise DamagedError(
-            f"{where} is incomplete: the *_model_states.pt of {owner} is missing, and only that names the weights "
-            "in ZeRO's partitions. If each node saved to its own disk, pass every node's folder as SRC.",
+            f"{where} is incomplete: the *_model_states.pt of {owner} is missing, and only that describes what the "
+            "rank held. If each node saved to its own disk, pass every node's folder as SRC.",
             Code.INCOMPLETE,
         )
     return StateFile(folders[number].models[0])

@@ -45,7 +45,7 @@ def read_partition(place: Place) -> Partition:
     file = StateFile(place)
     state = file.fields["optimizer_state_dict"]
     if state.get("ds_zero_partition_groups"):
-        raise unsupported(place, "expert parallelism (AutoEP)")
+        raise unsupported(place, "expert parallelism (AutoEP) at ZeRO stage 3")
     is_stage_3 = "fp32_flat_groups" in state
     records = state["fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"]
     if not all(map(is_tensor, records)):

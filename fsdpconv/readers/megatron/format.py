@@ -22,6 +22,8 @@ from fsdpconv.text import some
 _FOLDER = re.compile(r"mp_rank_[0-9]{2,4}(_[0-9]{3,4}){0,2}")
 _FILE = "model_optim_rng.pt"
 _SIZES = tuple(f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
+# Some arguments that all ranks share, and in which two runs are likely to differ.
+_OF_THE_RUN = ("seed", "lr", "global_batch_size", "num_layers", "rotary_base", "norm_epsilon", "layernorm_epsilon")
 
 
 def _claim(folder: Place, subfolders: list[str]) -> list[Candidate]:
@@ -106,10 +108,7 @@ def _require_one_save(files: list[RankFile], where: object) -> None:
         stored = file.values["iteration",].load() if ("iteration",) in file.values else None
         return stored if isinstance(stored, int | str) else None
 
-    def sizes(file: RankFile) -> list[Any]:
-        return [_arguments(file).get(name) or 1 for name in _SIZES]
-
-    first = files[0]
+    first, expected = files[0], _arguments(files[0])
     for file in files[1:]:
         names = first.place.parent.name, file.place.parent.name
         if step(file) != step(first):
@@ -118,11 +117,15 @@ def _require_one_save(files: list[RankFile], where: object) -> None:
                 f"{names[1]} at {step(file)}. Use a folder whose files are all from one step.",
                 Code.MIXED_RANKS,
             )
-        if sizes(file) != sizes(first):
-            raise DamagedError(
-                f"{names[0]} and {names[1]} in {where} are from runs with another parallelism. Use the files of one.",
-                Code.MIXED_RANKS,
-            )
+        own = _arguments(file)
+        for name in (*_SIZES, *_OF_THE_RUN):
+            values = [each.get(name) or 1 for each in (expected, own)]
+            if all(isinstance(value, int | float) for value in values) and values[0] != values[1]:
+                raise DamagedError(
+                    f"The files in {where} are from different runs: {names[0]} has {name}={values[0]}, and "
+                    f"{names[1]} has {values[1]}. Use the files of one.",
+                    Code.MIXED_RANKS,
+                )
 
 
 MEGATRON_RANKS = Format(

@@ -48,6 +48,12 @@ def join_ranks(files: Mapping[Rank, RankFile], arguments: Mapping[str, Any]) -> 
     found: dict[str, dict[int, Slices]] = defaultdict(lambda: defaultdict(list))
     for number, rank, name, tensor in _with_global_names(files, arguments):
         found[name][rank.slice].append((number, tensor))
+    if arguments.get("untie_embeddings_and_output_weights") is False:  # The last stage's head is then a replica.
+        for head in [name for name in found if name.endswith("output_layer.weight")]:
+            embedding = found.get(head.replace("output_layer", "embedding.word_embeddings"), {})
+            if embedding and all(each.shape == embedding[0][0][1].shape for _, each in found[head][0]):
+                for number, copies in found.pop(head).items():
+                    embedding[number] += copies
     width = 1 + max(rank.slice for rank in files)
 
     tensors: Tensors = {}
@@ -103,6 +109,7 @@ def _with_global_names(
     for number, (rank, file) in enumerate(files.items()):
         for chunk, tensors in _chunks(file).items():
             stages[chunk, rank.stage].append((number, rank, _with_global_experts(tensors, rank, arguments)))
+    _require_in_order([members[0][2] for _, members in sorted(stages.items())])
     before: Counter[str] = Counter()
     for _, members in sorted(stages.items()):
         counts: Counter[str] = Counter()
@@ -113,6 +120,21 @@ def _with_global_names(
                     name, counts[stack] = f"{stack}{before[stack] + own}{layer[3]}", max(counts[stack], own + 1)
                 yield number, rank, name, tensor
         before += counts
+
+
+def _require_in_order(stages: list[Tensors]) -> None:
+    """Only its folder's name says which stage a file is of."""
+    starts, ends = (
+        [number for number, names in enumerate(stages) if any(name.endswith(endings) for name in names)]
+        for endings in (("word_embeddings.weight",), ("decoder.final_layernorm.weight", "decoder.final_norm.weight"))
+    )
+    after_the_end = (name for names in stages[ends[0] + 1 :] for name in names) if ends else ()
+    if (starts and starts[0]) or any("decoder.layers." in name for name in after_the_end):
+        raise DamagedError(
+            "Megatron's pipeline stages are out of order, going by where the embedding and the last norm are. Give "
+            "each mp_rank folder the name that it was saved under.",
+            Code.MIXED_RANKS,
+        )
 
 
 def _chunks(file: RankFile) -> dict[int, Tensors]:
