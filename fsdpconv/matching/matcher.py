@@ -76,6 +76,8 @@ class Matcher:
                 part = _Search(replace(self, config=config, base_config=None), tensors, hints)
                 if (found := part.by_transformers(part.best)) and not found.comparison.faults:
                     towers.append(found)
+            if hints.task == "CAUSAL_LM":  # Llama 4's two towers have the same names, and only one has a head.
+                towers = [each for each in towers if each.architecture.head] or towers
             if len(towers) == 1:
                 return replace(towers[0], is_of_a_tower=True)
         return match

@@ -246,7 +246,9 @@ def test_limits_that_another_shard_size_meets(limit, value, sizes, monkeypatch):
     assert fsdpconv.push(SOURCE["src"], "me/model", dry_run=True, max_shard_size=sizes[1]).files
 
 
-def test_a_wait_for_the_hub_heeds_a_signal_that_another_thread_has_received():
+def test_a_wait_for_the_hub_heeds_a_signal_that_another_thread_has_received(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     has_ended = threading.Event()
 
     def stall():

@@ -60,7 +60,8 @@ def _attention(config: Config, family: str) -> Iterator[Rule]:
             yield from attention.apart((f"{module}.w{letter}" for letter in "qkv"), paired=paired)
             yield from attention.fused(f"{module}.wqkv", grouped=True, paired=paired)
         own = modules({"wo": "o_proj"} | (_QK_NORMS if family.startswith("qwen3") else {}))
-        yield from (each.within("attention", "self_attn") for each in (*own, rule("sinks", "sinks")))
+        own += [rule("sinks", "sinks")] if family == "gpt_oss" else []
+        yield from (each.within("attention", "self_attn") for each in own)
 
 
 def _gated_delta(config: Config) -> Iterator[Rule]:
