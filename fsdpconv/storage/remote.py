@@ -132,7 +132,7 @@ class RemotePlace(Place):
 
     @property
     def parent(self) -> RemotePlace:
-        return RemotePlace(self.system, posixpath.dirname(self.path), self._pool)
+        return RemotePlace(self.system, self.system.parent_of(self.path), self._pool)
 
     def __truediv__(self, name: str) -> RemotePlace:
         return RemotePlace(self.system, posixpath.join(self.path, name), self._pool)

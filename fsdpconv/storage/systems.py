@@ -84,6 +84,9 @@ class System:
     def forget_listings(self) -> None:
         self.files.invalidate_cache()
 
+    def parent_of(self, path: str) -> str:
+        return posixpath.dirname(path)
+
     def may_change(self, path: str) -> bool:
         return True
 
@@ -183,6 +186,11 @@ class _Web(System):
 
 
 class _Hub(System):
+    def parent_of(self, path: str) -> str:
+        """A repository is a root: its owner's name cannot be listed."""
+        is_root = re.fullmatch(r"(hf://)?((datasets|spaces|buckets)/)?[^/]+/[^/]+", path)
+        return path if is_root else super().parent_of(path)
+
     def may_change(self, path: str) -> bool:
         return _AT_COMMIT.search(path) is None
 

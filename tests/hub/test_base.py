@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import fsdpconv
+from fsdpconv.locations import Location
+from fsdpconv.storage.systems import connect
 from tests.support.common import COMMAND, assert_same, language_model, read_folder, snapshot
 from tests.support.hub_reading import REPOSITORY, ReadableHub
 from tests.support.peft_runs import train
@@ -83,3 +85,9 @@ def test_ids_without_an_owner_and_with_slashes(model, hub):
     os.renames("published", "outer/inner")
     hub.publish("outer", "refs/pr/3")
     merge(hub, model)
+
+
+def test_a_repository_has_no_folder_above_it():
+    """A folder named `model` may be a part of nanotron's checkpoint, which is then looked for one level up."""
+    system, path = connect(Location("hf://someone/model"))
+    assert system.parent_of(f"{path}/step_1") == path == system.parent_of(path)
