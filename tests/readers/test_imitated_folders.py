@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import fsdpconv
+from tests.support import zoo
 from tests.support.common import language_model, load_strictly, logits, randomize, save_config, save_dcp
 
 
@@ -128,3 +129,10 @@ def test_an_adapter_that_the_trainer_stored_twice():
     torch.save(peft.get_peft_model_state_dict(model), "ckpt/pytorch_model_fsdp.bin")
     fsdpconv.convert("ckpt", "out", model="base", lora="merge")
     assert_computes_as(model)
+
+
+def test_a_model_that_is_published_with_prime_rls_router():
+    model = zoo.small_model("AfmoeForCausalLM")
+    save_config(model)
+    save_dcp(model.state_dict())
+    assert fsdpconv.convert("ckpt", "out", model="base").loads

@@ -13,6 +13,7 @@ from fsdpconv.tensors.lazy import LazyTensor
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _WITH_BIAS = ("glm4_moe", "deepseek_v3")
+_MODEL_TYPES = ("mixtral", "qwen2_moe", "qwen3_moe", *_WITH_BIAS)
 _BIAS, _COUNTER = "mlp.expert_bias", ".mlp.tokens_per_expert"
 # AutoEP gives its router a second name, that of the module which it replaces.
 _ROUTER_AGAIN = (".mlp.gate.gate.weight", ".mlp.gate.e_score_correction_bias")
@@ -82,8 +83,10 @@ def _is_redundant(name: str, tensor: LazyTensor, config: Config) -> bool:
 PRIME_RL = Trainer(
     "prime-rl",
     re.compile(r"model\.layers\.\d+\.mlp\.router\.gate\.weight"),
-    ("mixtral", "qwen2_moe", "qwen3_moe", *_WITH_BIAS),
+    _MODEL_TYPES,
     _rules,
+    # Some models, such as AFMoE, are published with such a router.
+    confirms=lambda tensor, config: config is not None and config.model_type in _MODEL_TYPES,
     is_redundant=_is_redundant,
 )
 AUTO_EP = PRIME_RL._replace(
