@@ -46,11 +46,16 @@ def needed_changes(config: Config) -> list[Change]:
 
     def is_needed(change: Change) -> bool:
         *path, name = change.path
-        if not change.for_serving or change.old != UNSET:
+        if not change.for_serving or (change.old != UNSET and name != _TIE):
             return True
         if path and not families.is_known_to_4(config.model_type) and "auto_map" not in config.fields:
             return False  # 4 knows this part, but cannot open the whole.
-        return bool(_taken_by_4(config.section(tuple(path)) | {name: None}, name) != json.loads(change.new))
+        if change.old != UNSET:
+            return True
+        default, value = _taken_by_4(config.section(tuple(path)) | {name: None}, name), json.loads(change.new)
+        if name == rope.SCALING and default and value:
+            default, value = rope.scaling_of(default), rope.scaling_of(value)
+        return bool(default != value)
 
     return list(filter(is_needed, config.changes))
 

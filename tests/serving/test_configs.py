@@ -175,8 +175,16 @@ def test_a_run_in_4_keeps_the_rope_that_4_has_read():
     assert_served_as(model)
 
 
-def test_a_published_config_that_both_read_alike_stays_byte_for_byte():
-    save_run(wide(), "base")
+@pytest.mark.parametrize(
+    "make",
+    [
+        wide,
+        lambda: wide("gpt_oss", num_local_experts=3, num_experts_per_tok=2),  # Its YaRN is 4's default too.
+        lambda: zoo.small_model("LightOnOcrForConditionalGeneration"),  # 4 knows only its parts.
+    ],
+)
+def test_a_published_config_that_needs_no_change_stays_byte_for_byte(make):
+    save_run(make(), "base")
     fsdpconv.convert("ckpt", "out", model="base")
     assert snapshot("out")["config.json"] == snapshot("base")["config.json"]
 
