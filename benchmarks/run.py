@@ -2,7 +2,7 @@
 
     python benchmarks/run.py WORK_DIR [CASE ...] [--rounds 7] [--peer-rounds 3] [--chart docs/performance.svg]
 
-Inputs are made in WORK_DIR on first use: 29 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
+Inputs are made in WORK_DIR on first use: 37 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
 DeepSpeed's own script is timed if DeepSpeed is installed.
 """
 
@@ -17,6 +17,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -219,7 +220,38 @@ def run_model(options):
     return race(commands, dict.fromkeys(commands, max(1, options.peer_rounds)), [source], options.work / "out")
 
 
+def run_quantized(work, kind, options):
+    """Beside `cp` of the plain model, whichever side that is on. The result must be the torch script's, bit for bit."""
+    folder = [sys.executable, Path(__file__).with_name("make_folder.py")]
+    script = [sys.executable, Path(__file__).with_name("plain_quantized.py")]
+    direction, method = work.split("-")
+    plain, packed, wanted, out = (options.work / name for name in (kind, f"{kind}-{method}", "wanted", "out"))
+    for made, command in ((plain, [*folder, kind]), (packed, [*script, f"to-{method}", plain])):
+        if not made.exists():
+            remove(draft := options.work / "draft")
+            subprocess.run([*command, draft], check=True)
+            draft.rename(made)
+    source, option = (plain, ["--quantize", method]) if direction == "to" else (packed, ["--dequantize"])
+    commands = {
+        "cp": ["cp", "-r", plain, out],
+        "torch script": [*script, work, source, out],
+        "fsdpconv": [OURS, "to-safetensors", source, out, "--no-fsync", *option],
+    }
+    rounds = {name: options.peer_rounds if name in PEERS else options.rounds for name in commands}
+    results = race({name: commands[name] for name in commands if rounds[name]}, rounds, [plain, packed], out)
+    if options.peer_rounds:
+        subprocess.run([*script, work, source, wanted], check=True)
+        subprocess.run([*folder, "compare", out, wanted], check=True)
+    for each in (out, wanted):
+        remove(each)
+    return results
+
+
 OTHERS = {
+    "to-fp8": ("2.2 GB bf16 to FP8", partial(run_quantized, "to-fp8", "llama-22")),
+    "from-fp8": ("1.1 GB FP8 to 1.9 GB bf16", partial(run_quantized, "from-fp8", "llama-19")),
+    "to-mxfp4": ("2 GB of gpt-oss's experts to MXFP4", partial(run_quantized, "to-mxfp4", "gpt-oss")),
+    "from-mxfp4": ("The same from MXFP4", partial(run_quantized, "from-mxfp4", "gpt-oss")),
     "average": ("The mean of four times 2.2 GB", run_average),
     "run": ("Running the 2.2 GB", run_model),
     "reading": ("Reading 2.2 GB, and start-up", run_reading),

@@ -92,6 +92,7 @@ class Code(StrEnum):
     CRC = "crc", _FATAL, _DOES_NOT_LOAD
     FRAGMENTS = "fragments", _FATAL, _DOES_NOT_LOAD
     MIXED_RANKS = "mixed-ranks", _FATAL, _DOES_NOT_LOAD
+    SCALES = "scales", _FATAL, _DOES_NOT_LOAD
     DAMAGED = "damaged", _FATAL, _DOES_NOT_LOAD
     # Open questions.
     NO_LAYOUT = "no-layout"

@@ -18,10 +18,12 @@ from fsdpconv.model.assets.tokenizer import token_count, tokenizer_home
 from fsdpconv.model.base_model import BaseModel, find_base, source_place
 from fsdpconv.model.config import Config
 from fsdpconv.model.folders import Folder, find_config, home_of, search_path
-from fsdpconv.model.quantization import quantized_modules
 from fsdpconv.names.saved_files import SavedFiles
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options, Sources, source_list
+from fsdpconv.quantization.dequantized import Dequantized
+from fsdpconv.quantization.detection import quantized_modules
+from fsdpconv.quantization.methods import dequantize_if_known
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.finding.runs import Entry
@@ -134,10 +136,20 @@ class Job:
     def saved_files(self) -> SavedFiles:
         return SavedFiles(self.candidate, self.checkpoint, self.folders)
 
+    @cached_property
+    def plain_base(self) -> Tensors:
+        """The weights of --model, dequantized where they are in a scheme that we read."""
+        stored, config = self.base.tensors if self.base else {}, self.base_config
+        return dequantize_if_known(stored, config.quantization) if config else stored
+
+    @property
+    def is_base_dequantized(self) -> bool:
+        return any(isinstance(tensor, Dequantized) for tensor in self.base_tensors().values())
+
     def base_tensors(self) -> Tensors:
         """For comparing with, where the job can do without them."""
         try:
-            return self.base.tensors if self.base else {}
+            return self.plain_base
         except Error as error:
             self.notes.report(Code.UNCHECKED, f"The weights of --model could not be used to check the names: {error}")
             return {}

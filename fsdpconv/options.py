@@ -20,7 +20,7 @@ Sources = PathLike | Sequence[PathLike]
 """A checkpoint's folder, its parent, a file or a URL; or several, which are the pieces of one checkpoint."""
 
 USUAL, OTHER = "Usual options", "Other options"
-_MODEL, _TENSORS, _LORA = "The model", "Choosing tensors", "LoRA"
+_MODEL, _TENSORS, _LORA, _QUANTIZED = "The model", "Choosing tensors", "LoRA", "Quantized models"
 
 
 def _several(value: str | Sequence[str]) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ class Options:
     lora_config: str | None = _option(_LORA, "FILE", "The training run's adapter_config.json.", Location)
     lora_alpha: float | None = _option(_LORA, "N", "The training run's lora_alpha.", lambda alpha: alpha)
     dtype: DType | None = _option(USUAL, "TYPE", "Cast to bf16, fp16 or fp32. Default: as stored.", parse_dtype)
-    keep_fp32: tuple[str, ...] = _option(_TENSORS, "GLOB", "Do not cast these tensors. Repeatable.", _several, ())
+    keep_fp32: tuple[str, ...] = _option(_TENSORS, "GLOB", "Do not cast or quantize these. Repeatable.", _several, ())
     fill_missing: bool = _option(_TENSORS, None, "Take absent tensors from --model.", bool, False)
     trust_remote_code: bool = _option(_MODEL, None, "Run the model code that a config's auto_map names.", bool, False)
     tokenizer: str | None = _option(
@@ -110,6 +110,12 @@ class Options:
     chat_template: str | None = _option(_MODEL, "FILE", "The trained chat template, ahead of all others.", Location)
     eos_token: tuple[str, ...] = _option(
         _MODEL, "TOKEN", "Generation stops here. Repeatable; the first is the tokenizer's own.", _several, ()
+    )
+    dequantize: bool = _option(
+        _QUANTIZED, None, "Write quantized weights as plain ones, in --dtype or bf16.", bool, False
+    )
+    quantize: str | None = _option(
+        _QUANTIZED, "fp8|mxfp4", "Write block FP8, or gpt-oss's MXFP4.", _one_of("--quantize", "fp8", "mxfp4")
     )
 
     @property
@@ -183,6 +189,8 @@ class ReadOptions(TypedDict, total=False):
     step: int | str | None
     chat_template: PathLike | None
     eos_token: str | Sequence[str] | None
+    dequantize: bool
+    quantize: Literal["fp8", "mxfp4"] | None
 
 
 def parse_options(given: ReadOptions) -> Options:
@@ -197,6 +205,8 @@ def parse_options(given: ReadOptions) -> Options:
         parse_rename(rule)
     if options.fill_missing and not options.model:
         raise UsageError("--fill-missing needs --model, from which the tensors are taken.")
+    if options.quantize and options.names == "stored":
+        raise UsageError("--quantize writes what engines serve, so it cannot go with --names stored.")
     if options.lora_alpha is not None and not 0 < options.lora_alpha < math.inf:
         raise UsageError("--lora-alpha must be a positive number.")
     return options

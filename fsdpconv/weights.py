@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from fsdpconv.model.config import Config
-from fsdpconv.model.quantization import modules_with_codes
+from fsdpconv.quantization.detection import modules_with_codes
 from fsdpconv.tensors.lazy import Tensors
 
 
@@ -35,6 +35,10 @@ class Weights:
     """The stored names that each tensor was made from, where those are not just its own."""
     stored: tuple[Tensors, ...] = ()
     """The tensors of each checkpoint that these were made from, as the model had them in training."""
+    is_dequantized: bool = False
+    """Whether some tensors are codes times scales, in float32, and have yet to be rounded."""
+    unmerged: frozenset[str] = frozenset()
+    """After a merge, those of the `origins` that are the base model's own weights still."""
 
     def origins_of(self, name: str) -> tuple[str, ...]:
         return self.origins.get(name, (name,))

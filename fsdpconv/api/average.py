@@ -134,6 +134,7 @@ def _mean_of(jobs: list[Job], shares: list[float], notes: Notes) -> tuple[Job, R
     weights, resolved = models[lead]
     everything = tuple(tensors for each in stored for tensors in each.stored)
     mean = replace(weights, tensors=averaging.averaged(sets, shares, notes), stored=everything)
+    mean = replace(mean, is_dequantized=any(each.is_dequantized for each, _ in models), unmerged=frozenset())
     mean = mean.with_fingerprint(shares, *(each.fingerprint for each, _ in models))
     return jobs[lead], finish(mean, resolved, summaries[lead], jobs[lead])
 

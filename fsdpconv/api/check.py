@@ -18,6 +18,7 @@ from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline.damage import zeros
 from fsdpconv.pipeline.damage.integrity import check_crcs
+from fsdpconv.pipeline.dequantizing import values_of
 from fsdpconv.pipeline.finish import finish
 from fsdpconv.pipeline.patterns import Patterns
 from fsdpconv.pipeline.read import read
@@ -27,6 +28,7 @@ from fsdpconv.pipeline.stages import prepare
 from fsdpconv.pipeline.validate import probe_for_damage, validate
 from fsdpconv.pipeline.values import read_through, report_values, watch_values
 from fsdpconv.problems import Problem
+from fsdpconv.quantization.dequantized import Dequantized
 from fsdpconv.readers.wrappers import strip_wrappers
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
@@ -154,6 +156,12 @@ class _Examination:
         self.tensors = {name: tensor for name, tensor in stored.tensors.items() if is_whole or name in origins}
         if (modules := resolved.modules) and modules.encoder.home.beside_checkpoint:  # They have files of their own.
             self.tensors |= {name: tensor for name, tensor in modules.tensors.items() if name not in modules.origins}
+        if (values := values_of(result)) is not result.tensors:
+            # What the codes stand for takes the place of those and of their scales.
+            made: Tensors = {name: t for name, t in values.items() if isinstance(t, Dequantized)}
+            used = {part for t in made.values() for part in t.inputs()}
+            watched = watch_values(replace(result, tensors=made)).tensors
+            result = replace(result, tensors={n: t for n, t in result.tensors.items() if t not in used} | watched)
         self._read(result, resolved)
 
     def _record(self, error: Error, kind: str, tensor: str | None = None) -> None:

@@ -14,14 +14,17 @@ from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, parse_options, source_list
 from fsdpconv.parallel import Progress, ThreadPool
+from fsdpconv.pipeline.dequantizing import values_of
 from fsdpconv.pipeline.finish import finish
 from fsdpconv.pipeline.prediction_layers import settle_prediction_layers
 from fsdpconv.pipeline.read import read
 from fsdpconv.pipeline.resolve import resolve
 from fsdpconv.pipeline.results import Result
 from fsdpconv.pipeline.ties import Groups, tied_groups, with_tied_names
+from fsdpconv.quantization.dequantized import Dequantized
 from fsdpconv.readers.finding.steps import Run
 from fsdpconv.storage.open_files import OpenFiles
+from fsdpconv.tensors.computed import as_dtype
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import natural
@@ -71,6 +74,7 @@ def diff(
         stored_a, stored_b = read(job_a), read(job_b)
         side_a, side_b = _side(stored_a, job_a, stored_b), _side(stored_b, job_b, stored_a)
         first, second = _with_tied_copies(side_a, side_b.tensors), _with_tied_copies(side_b, side_a.tensors)
+        first, second = _rounded_like(first, second), _rounded_like(second, first)
         shared = sorted(first.keys() & second.keys(), key=natural)
         pool = ThreadPool(threads, progress, remote=open_files.has_remote)
         pool.expect(sum(first[name].nbytes for name in shared))
@@ -101,7 +105,17 @@ def _side(weights: Weights, job: Job, other: Weights) -> Result:
         report_scale(resolved.lora, weights.kind, job.notes)
     if job.base and weights.kind is Kind.MODEL:  # As the conversion with that base has done.
         weights = settle_prediction_layers(weights, resolved, job)
-    return finish(weights, resolved, Summary(), job, as_state_dict=True)
+    result = finish(weights, resolved, Summary(), job, as_state_dict=True)
+    return replace(result, tensors=values_of(result))
+
+
+def _rounded_like(tensors: Tensors, other: Tensors) -> Tensors:
+    """What codes stand for has no dtype of its own, so it takes that of its plain counterpart."""
+    return tensors | {
+        name: as_dtype(tensor, other[name].dtype)
+        for name, tensor in tensors.items()
+        if isinstance(tensor, Dequantized) and name in other and other[name].dtype.castable
+    }
 
 
 def _with_tied_copies(side: Result, other: Tensors) -> Tensors:

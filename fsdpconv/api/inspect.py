@@ -28,6 +28,7 @@ from fsdpconv.pipeline.results import Result
 from fsdpconv.pipeline.ties import tied_groups
 from fsdpconv.pipeline.validate import report_other_damage, validate
 from fsdpconv.problems import Problem
+from fsdpconv.quantization.methods import method_of
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
 from fsdpconv.readers.finding.steps import Run, State
 from fsdpconv.readers.subtrees import weight_groups
@@ -136,7 +137,7 @@ def _inspect(job: Job, sources: list[str], save_layout: PathLike | None = None) 
         elif not faults:
             stored = read(job)
             _list(report, stored.tensors)
-            report.trainer = _trainer(stored, job)
+            report.trainer, report.quantization = _trainer(stored, job), _quantization(stored)
             if holds_lora(stored.tensors):  # One that cannot be merged is no damage, and converts in another way.
                 open_question += (UnsupportedError, SourceError)
             weights, resolved = resolve(stored, job)
@@ -224,6 +225,12 @@ def _trainer(weights: Weights, job: Job) -> str | None:
     runner = saved_by(job.saved_files)
     names = (runner and runner.name, engine if naming is PUBLISHED else naming.name)
     return " with ".join(dict.fromkeys(filter(None, names))) or None
+
+
+def _quantization(weights: Weights) -> str | None:
+    if weights.kind is not Kind.MODEL or not weights.quantized_modules():
+        return None
+    return method_of((weights.config and weights.config.quantization) or {})
 
 
 def _list_result(report: Inspection, result: Result, stored: Weights, job: Job) -> None:

@@ -79,3 +79,5 @@ class Inspection:
     """What a conversion's would be."""
     codes: list[str] = field(default_factory=list)
     """Of the `problems` and the `needs`."""
+    quantization: str | None = None
+    """The method that the weights are quantized by, as their config names it."""

@@ -71,6 +71,8 @@ def _render(report: Inspection, every_tensor: bool) -> None:
         place = f"under '{report.key}'" if report.key else "at the top level"
         units = f" in {plural(len(report.units), 'FSDP unit')}" if report.units else ""
         say(f"Weights {place}: {plural(report.parameters, 'parameter')}{units}, {size(report.bytes)} ({dtypes})")
+        if report.quantization:
+            say(f"Quantized in {report.quantization}.")
         say()
         rows = sorted(_rows(report.tensors, fold=not every_tensor), key=lambda row: natural(row[0]))
         table(rows if every_tensor else rows[:_MOST_ROWS])

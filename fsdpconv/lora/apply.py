@@ -71,22 +71,23 @@ def _merge(weights: Weights, lora: Lora, job: Job) -> tuple[Weights, Lora]:
     merge.refuse_unmergeable(peft, settings, has_trained_base=has_trained_base)
 
     # The weights to merge into are the checkpoint's own, or else the base model's.
-    tensors = peft.base
+    tensors, of_base = peft.base, {}
     if not has_trained_base:
         base = job.require_base("Merging into a quantized checkpoint" if is_quantized else "--lora merge")
         weights = weights.with_fingerprint(base.identity())
-        tensors = model.renamed(base.tensors) if model else base.tensors
+        weights = replace(weights, is_dequantized=weights.is_dequantized or job.is_base_dequantized)
+        tensors = of_base = model.renamed(job.plain_base) if model else job.plain_base
         if is_quantized:
             tensors = base_weights.unquantized(peft, tensors)
             job.notes.tell(
-                f"The checkpoint's base weights are quantized, so LoRA was merged into the unquantized ones of "
-                f"{job.options.model}. The outputs differ from those in training by the error of quantization."
+                f"The checkpoint's base weights are quantized, so LoRA was merged into those of {job.options.model}. "
+                "Unless they are in the same form, the outputs differ from training's by the error of quantization."
             )
         else:
             if model and is_other_class:  # A classifier that was started from a language model has no use for its head.
                 tensors = {name: tensor for name, tensor in tensors.items() if name in model.shapes}
             tensors = base_weights.overlaid(tensors, peft, settings, model)
-    placements = merge.place(tensors | peft.saved, peft, settings, model)
+    placements = merge.place(tensors | peft.saved, peft, settings, model, job.base_config)
     tensors = merge.merge(tensors | peft.saved, placements, peft, settings, model)
 
     # The tensors of a token classifier may be a sequence classifier's too, but PEFT's task tells them apart.
@@ -96,4 +97,6 @@ def _merge(weights: Weights, lora: Lora, job: Job) -> tuple[Weights, Lora]:
     origins = {
         name: (name, *(own for each in peft.origins_of(name) for own in weights.origins_of(each))) for name in tensors
     }
-    return replace(weights, tensors=tensors, origins=origins, config=config), lora._replace(placements=placements)
+    unmerged = frozenset(name for name, tensor in tensors.items() if of_base.get(name) is tensor)
+    merged = replace(weights, tensors=tensors, origins=origins, config=config, unmerged=unmerged)
+    return merged, lora._replace(placements=placements)

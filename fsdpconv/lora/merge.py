@@ -13,10 +13,11 @@ from fsdpconv.lora.placement import Placement
 from fsdpconv.lora.settings import Settings
 from fsdpconv.lora.split import PeftTensors, Target
 from fsdpconv.lora.tokens import with_trained_rows
-from fsdpconv.model.quantization import quantized_modules
-from fsdpconv.tensors.computed import Cast
-from fsdpconv.tensors.dtypes import F32, DType
-from fsdpconv.tensors.lazy import LazyTensor, Tensors
+from fsdpconv.model.config import Config
+from fsdpconv.quantization.detection import quantized_modules
+from fsdpconv.quantization.methods import method_of
+from fsdpconv.tensors.computed import as_dtype
+from fsdpconv.tensors.lazy import Tensors
 
 # The fields that a merge follows, and those that do not change a trained adapter's output. Any other may.
 _UNDERSTOOD_FIELDS = frozenset(
@@ -71,7 +72,9 @@ def refuse_unmergeable(peft: PeftTensors, settings: Settings, *, has_trained_bas
                 raise _cannot(f"{target.name} has {factor}")
 
 
-def place(tensors: Tensors, peft: PeftTensors, settings: Settings, model: AdaptedModel | None) -> list[Placement]:
+def place(
+    tensors: Tensors, peft: PeftTensors, settings: Settings, model: AdaptedModel | None, base_config: Config | None
+) -> list[Placement]:
     """`tensors` are the weights to merge into."""
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     packed, own = quantized_modules(tensors), defaultdict(list)
@@ -80,7 +83,8 @@ def place(tensors: Tensors, peft: PeftTensors, settings: Settings, model: Adapte
     placements = []
     for module, targets in peft.adapted_modules.items():
         if module in packed or not all(tensors[name].dtype.castable for name in own[module]):
-            raise _cannot(f"the base weight of {module} is quantized. Give --model the unquantized release")
+            method = f" in {method_of(base_config.quantization)}" if base_config and base_config.quantization else ""
+            raise _cannot(f"the base weight of {module} is quantized{method}. Give --model the unquantized release")
         if not own[module]:
             raise _cannot(f"there is no base weight {module}.weight")
         parameters = placement.targeted_parameters(own[module], settings)
@@ -100,17 +104,13 @@ def merge(
         target, weight = each.target, tensors[each.weight]
         # Not worked out yet: a job that only looks at names and shapes needs no alpha.
         scale = partial(settings.scale, each.known_as, each.rank)
-        tensors[each.weight] = _as(MergedWeight(weight, each, scale), weight.dtype)
+        tensors[each.weight] = as_dtype(MergedWeight(weight, each, scale), weight.dtype)
         if added := target.factors.get("lora_B.bias"):
             bias = tensors.get(f"{target.name}.bias")
             if bias is None or bias.shape != added.shape or target.magnitude:
                 raise _cannot(f"{target.name} has a lora_bias that its base layer has no place for")
-            tensors[f"{target.name}.bias"] = _as(MergedBias(bias, added, scale), bias.dtype)
+            tensors[f"{target.name}.bias"] = as_dtype(MergedBias(bias, added, scale), bias.dtype)
     return tensors
-
-
-def _as(tensor: LazyTensor, dtype: DType) -> LazyTensor:
-    return tensor if dtype is F32 else Cast(tensor, dtype)
 
 
 def has_trained(target: Target) -> bool:

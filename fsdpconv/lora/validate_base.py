@@ -11,8 +11,8 @@ from fsdpconv.lora.merge import Lora
 from fsdpconv.lora.model import AdaptedModel
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
-from fsdpconv.model.quantization import is_quantization_state
 from fsdpconv.problems import Problem
+from fsdpconv.quantization.detection import is_quantization_state
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import some
 

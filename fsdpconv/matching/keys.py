@@ -10,10 +10,10 @@ from typing import NamedTuple
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.matching.architecture import Architecture
 from fsdpconv.matching.forms import Form, Forms, forms_of
-from fsdpconv.model.quantization import is_quantization_state
 from fsdpconv.names.naming import Naming
 from fsdpconv.names.rules import Rule, Table, Translation, rule
 from fsdpconv.names.templates import Template, folded
+from fsdpconv.quantization.detection import is_quantization_state
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import MetaTensor, Tensors
 

@@ -16,14 +16,11 @@ from fsdpconv.matching.keys import Choice, KeyMapping, KnownKeys, map_keys
 from fsdpconv.matching.sources import ArchitectureSource
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
-from fsdpconv.model.quantization import is_packed, module_of
 from fsdpconv.names.naming import Naming
 from fsdpconv.names.rules import Table
 from fsdpconv.names.templates import folded
+from fsdpconv.quantization.detection import is_cache_scale, is_packed, module_of
 from fsdpconv.tensors.lazy import Shape, Tensors, Unreadable
-
-# What a quantized model keeps for its attention's cache, in modules that have no weights.
-_CACHE_SCALE = re.compile(r"\.[qkv]+_(scale|zero_point)$")
 
 
 @dataclass(frozen=True)
@@ -119,11 +116,14 @@ class Match:
 
     @property
     def published_forms(self) -> Choice:
-        """Those of the base model, unless transformers 5 has saved that in a form which only it reads."""
-        if self.base_keys is None or is_corrected(self.architecture):
-            return {}
+        """Those of the base model, unless save_pretrained is known to get this class's wrong."""
+        return {} if self.base_keys is None or is_corrected(self.architecture) else self.base_keys.used
+
+    @property
+    def lacks_a_level(self) -> bool:
+        """Whether transformers 5 has saved the base model's towers in a form which only it reads."""
         forms = self.keys.known_keys.forms
-        return {n: form for n, form in self.base_keys.used.items() if not lacks_a_level(form, forms[n].published)}
+        return any(lacks_a_level(form, forms[number].published) for number, form in self.published_forms.items())
 
     @property
     def changes_forms(self) -> bool:
@@ -181,9 +181,7 @@ def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable
             (result.short_stacks if len(sources) > 1 and is_short else result.mismatched_keys)[name] = tensor.shape
         elif first in unjoined or first in misshapen or is_quantized:
             continue  # The tensor that it is a piece of is reported as missing, if it is.
-        elif (
-            ignored.search(name) or roles.is_buffer(name) or is_usual(name) or (quantized and _CACHE_SCALE.search(name))
-        ):
+        elif ignored.search(name) or roles.is_buffer(name) or is_usual(name) or (quantized and is_cache_scale(name)):
             result.tolerated += sources
         elif first in outside_prefix or name.startswith(pooler) or folded(name).partition(".")[0] not in top_modules:
             result.outside += sources

@@ -181,6 +181,21 @@ class Config:
     def states_quantization(self) -> bool:
         return bool(self._quantized_sections())
 
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        """Multimodal Kimi has it under `text_config`."""
+        stated = (self.section(path)["quantization_config"] for path in self._quantized_sections())
+        return next((settings for settings in stated if isinstance(settings, dict)), None)
+
+    def with_quantization(self, settings: dict[str, Any], like: Config | None = None) -> Config:
+        """In the sections where `like` has its own, or else at the top."""
+        paths = like._quantized_sections() if like else []
+        paths = [path for path in paths if not path or isinstance(self.fields.get(path[0]), dict)] or [()]
+        config = self if set(self._quantized_sections()) <= set(paths) else self.without_quantization()
+        for path in paths:
+            config = config.with_field((*path, "quantization_config"), settings)
+        return config
+
     def _quantized_sections(self) -> list[FieldPath]:
         nested = [(key,) for key, value in self.fields.items() if isinstance(value, dict)]
         return [path for path in ((), *nested) if "quantization_config" in _section(self.fields, path)]

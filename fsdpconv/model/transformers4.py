@@ -19,12 +19,17 @@ _READ_OTHERWISE = {
         ("conditional_detr", "dab-detr", "deformable_detr", "detr", "maskformer", "omdet-turbo", "table-transformer"),
         "backbone_config",
     ),
-    "csm": _TIE,
+    **dict.fromkeys(("csm", "musicgen_decoder", "musicgen_melody_decoder"), _TIE),
     "dbrx": "attn_config",
     "gemma3_text": "use_bidirectional_attention",
     "lightglue": "keypoint_detector_config",
 }
-_LAYER_TYPES_OF_4 = {"granitemoehybrid": {"linear_attention": "mamba", "full_attention": "attention"}}
+_WITHOUT_DEFAULTS = ("encoder-decoder", "speech-encoder-decoder", "vision-encoder-decoder", "musicgen")
+# These need a `rope_scaling` in 4 even where it scales nothing, and rotate whole heads all the same.
+_WHOLE_HEADS = ("mllama_text_model", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
+# The field that lists the kinds of layer, in the models for which 4 has other words. 5 reads those too.
+_LAYER_LISTS = {"granitemoehybrid": "layer_types", "zamba": "layers_block_type", "zamba2": "layers_block_type"}
+_KINDS_IN_4 = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 def restated(config: Config, *, is_tied: bool | None) -> Config:
@@ -48,7 +53,7 @@ def needed_changes(config: Config) -> list[Change]:
         *path, name = change.path
         if not change.for_serving or (change.old != UNSET and name != _TIE):
             return True
-        if path and not families.is_known_to_4(config.model_type) and "auto_map" not in config.fields:
+        if path and not _is_known_to_4(config) and "auto_map" not in config.fields:
             return False  # 4 knows this part, but cannot open the whole.
         if change.old != UNSET:
             return True
@@ -62,7 +67,7 @@ def needed_changes(config: Config) -> list[Change]:
 
 def lost_on_4(config: Config) -> list[str]:
     """The fields that change the outputs, and that 4 has no form for."""
-    if not families.is_known_to_4(config.model_type) or not _is_saved_by_5(config):
+    if not _is_known_to_4(config) or not _is_saved_by_5(config):
         return []
     lost = []
     for path, section in config.sections():
@@ -76,6 +81,8 @@ def lost_on_4(config: Config) -> list[str]:
             names.append(rope.PARAMETERS)
         if _is_modernbert(section) and section.get("layer_types") and _global_every(section) is None:
             names.append("layer_types")
+        if config.model_type.endswith("encoder-decoder") and path == ("decoder",) and section.get(_TIE) is False:
+            names += [_TIE] if families.is_tied_by_default(str(section.get("model_type"))) else []  # As below.
         lost += [".".join((*path, name)) for name in names]
 
     # In T5's family, 4 scales the head's input just where the head is tied.
@@ -89,6 +96,11 @@ def lost_on_4(config: Config) -> list[str]:
     ):
         lost.append(_TIE)
     return lost
+
+
+def _is_known_to_4(config: Config) -> bool:
+    """The survey has only the types that have a default config."""
+    return families.is_known_to_4(config.model_type) or config.model_type.startswith(_WITHOUT_DEFAULTS)
 
 
 def _is_saved_by_5(config: Config) -> bool:
@@ -121,7 +133,9 @@ def _in_both_forms(config: Config, path: FieldPath) -> Fields:
     if rope.FIELDS_OF_4 & (defaults | section).keys() or (not is_known and "auto_map" in config.fields):
         wanted |= rope.in_form_of_4(section, ropes)
     # Under plain RoPE, 5 ignores the rotated share for a model whose class has no such field. 4 would not.
-    if is_known and rope.PARTIAL not in defaults | section and not wanted.get(rope.SCALING):
+    scaling = wanted.get(rope.SCALING)
+    is_plain = not scaling or (model_type in _WHOLE_HEADS and rope.scaling_of(scaling)["rope_type"] == "default")
+    if is_known and rope.PARTIAL not in defaults | section and is_plain:
         wanted.pop(rope.PARTIAL, None)
     return wanted
 
@@ -135,9 +149,9 @@ def _has_rope_in_4(section: Fields, ropes: dict[str, Fields]) -> bool:
 
 
 def _of_single_models(section: Fields) -> Fields:
-    model_type, layer_types = section.get("model_type"), section.get("layer_types")
-    if model_type in _LAYER_TYPES_OF_4 and isinstance(layer_types, list):  # 5 reads the old words too.
-        return {"layer_types": [_LAYER_TYPES_OF_4[model_type].get(str(kind), kind) for kind in layer_types]}
+    name = _LAYER_LISTS.get(str(section.get("model_type")))
+    if name and isinstance(kinds := section.get(name), list):
+        return {name: [_KINDS_IN_4.get(str(kind), kind) for kind in kinds]}
     if _is_modernbert(section) and (every := _global_every(section)):
         return {"global_attn_every_n_layers": every}
     return {}

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from fsdpconv.errors import UnsupportedError, UsageError
-from fsdpconv.model.quantization import quantized
 from fsdpconv.notes import Notes
-from fsdpconv.tensors.computed import Cast, Mean
+from fsdpconv.quantization.detection import quantized
+from fsdpconv.tensors.computed import Mean, as_dtype, uncast
 from fsdpconv.tensors.dtypes import F32, F64, DType
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import plural, some
@@ -57,7 +57,8 @@ def require_alike(sets: Sequence[Tensors], labels: Sequence[str]) -> None:
             if not t.dtype.castable and t.dtype.torch.startswith(("float", "complex"))
         ]
         if packed := sorted(quantized(tensors)) or others:
-            raise UnsupportedError(f"{packed[0]} in {label} is quantized or complex, so it cannot be averaged.")
+            advice = " Add --dequantize." if quantized(tensors) else ""
+            raise UnsupportedError(f"{packed[0]} in {label} is quantized or complex, so it cannot be averaged.{advice}")
 
 
 def averaged(sets: Sequence[Tensors], shares: Sequence[float], notes: Notes) -> Tensors:
@@ -79,8 +80,6 @@ def _widest(tensors: Sequence[LazyTensor]) -> DType:
 
 
 def _mean(tensors: Sequence[LazyTensor], shares: Sequence[float]) -> LazyTensor:
-    # A merged LoRA weight is a cast of its fp32 value, and only the mean is to be rounded.
-    exact = [tensor.source if isinstance(tensor, Cast) else tensor for tensor in tensors]
-    common, dtype = _widest(exact), _widest(tensors)
-    mean = Mean([tensor if tensor.dtype is common else Cast(tensor, common) for tensor in exact], shares)
-    return mean if mean.dtype is dtype else Cast(mean, dtype)
+    exact = [uncast(tensor) for tensor in tensors]
+    common = _widest(exact)
+    return as_dtype(Mean([as_dtype(tensor, common) for tensor in exact], shares), _widest(tensors))

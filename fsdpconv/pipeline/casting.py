@@ -9,11 +9,12 @@ from fsdpconv.codes import Code
 from fsdpconv.job import Job
 from fsdpconv.model import roles
 from fsdpconv.model.folders import fp32_by_trainer
-from fsdpconv.model.quantization import quantized
 from fsdpconv.names.patterns import matching
 from fsdpconv.pipeline.fill_missing import published_base
 from fsdpconv.pipeline.results import Resolved
-from fsdpconv.tensors.computed import Cast
+from fsdpconv.quantization.dequantized import Dequantized
+from fsdpconv.quantization.detection import quantized
+from fsdpconv.tensors.computed import Cast, as_dtype, uncast
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.tensors.stored import storage_key
@@ -29,10 +30,7 @@ def cast(weights: Weights, resolved: Resolved, dtype: DType, job: Job) -> Weight
     kept = quantized(tensors) | {name for name in tensors if tensors[name].dtype is F32 and _ROUTER_BIAS.search(name)}
     if dtype is not F32 and weights.kind is Kind.MODEL:
         kept |= _usually_in_fp32(weights, resolved, dtype, job)
-    for glob in job.options.keep_fp32:
-        if not (names := _matching(glob, weights)):
-            job.notes.report(Code.UNUSED_OPTION, f"--keep-fp32 '{glob}' matches no tensor.")
-        kept |= names
+    kept |= kept_by_user(weights, job)
 
     wanted = [name for name, tensor in tensors.items() if tensor.dtype.castable and tensor.dtype is not dtype]
     if spared := [name for name in wanted if name in kept]:
@@ -41,13 +39,17 @@ def cast(weights: Weights, resolved: Resolved, dtype: DType, job: Job) -> Weight
     casts: dict[Hashable, LazyTensor] = {}  # Tied tensors share one cast, and so stay tied.
     for name in wanted:
         if name not in kept:
-            tensor = tensors[name]
-            # A merged weight is a cast of its fp32 value, and rounding that twice would lose accuracy.
-            source = tensor.source if isinstance(tensor, Cast) else tensor
-            result[name] = casts.setdefault(
-                storage_key(tensor), source if source.dtype is dtype else Cast(source, dtype)
-            )
+            result[name] = casts.setdefault(storage_key(tensors[name]), as_dtype(uncast(tensors[name]), dtype))
     return replace(weights, tensors=result)
+
+
+def kept_by_user(weights: Weights, job: Job) -> set[str]:
+    kept: set[str] = set()
+    for glob in job.options.keep_fp32:
+        if not (names := _matching(glob, weights)):
+            job.notes.report(Code.UNUSED_OPTION, f"--keep-fp32 '{glob}' matches no tensor.")
+        kept |= names
+    return kept
 
 
 def _usually_in_fp32(weights: Weights, resolved: Resolved, dtype: DType, job: Job) -> set[str]:
@@ -55,7 +57,7 @@ def _usually_in_fp32(weights: Weights, resolved: Resolved, dtype: DType, job: Jo
     parameters = resolved.match.architecture.parameters if resolved.match else {}
     by_class = [name for name, parameter in parameters.items() if dtype.torch in parameter.fp32_instead_of]
     kept = {name for names in resolved.names_for(by_class, weights.tensors).values() for name in names}
-    base = published_base(resolved.match, job)
+    base = {name: t for name, t in published_base(resolved.match, job).items() if not isinstance(t, Dequantized)}
     if main_dtype(base) in (BF16, F16):
         published = resolved.naming.to_published(weights.tensors)
         wide = (name for name in published.tensors if name in base and base[name].dtype is F32)

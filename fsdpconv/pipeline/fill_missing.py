@@ -1,16 +1,18 @@
 """--fill-missing: takes the tensors that were frozen, and so not saved, from the base model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fsdpconv.errors import AmbiguousError, UnsupportedError
 from fsdpconv.job import Job
 from fsdpconv.matching.match import Match
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
-from fsdpconv.model.quantization import is_quantization_state, quantized, quantized_modules
 from fsdpconv.names.patterns import match_all
 from fsdpconv.names.templates import folded
 from fsdpconv.pipeline.results import Resolved
+from fsdpconv.quantization.detection import is_quantization_state, quantized, quantized_modules
+from fsdpconv.quantization.methods import method_of
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural, some
 from fsdpconv.weights import Weights
@@ -20,7 +22,7 @@ def published_base(match: Match | None, job: Job) -> Tensors:
     """The weights of --model under the names that ours are published with; empty if there are none."""
     if not (match and match.base_keys and job.base):
         return {}
-    return match.base_keys.naming(match.published_forms, modernise=True).to_published(job.base.tensors).tensors
+    return match.base_keys.naming(match.published_forms, modernise=True).to_published(job.plain_base).tensors
 
 
 def fill_missing(weights: Weights, resolved: Resolved, excluded: Sequence[str], job: Job) -> Weights:
@@ -45,7 +47,7 @@ def fill_missing(weights: Weights, resolved: Resolved, excluded: Sequence[str], 
         }
         absent = {name: tensor for name, tensor in absent.items() if name not in unwanted}
 
-    if quantized_modules(published):
+    if quantized_modules(published):  # In a scheme that we do not read.
         # A scale belongs to the weight that it was made for, so it comes only together with that.
         trained = {name.rpartition(".")[0] for name in own if not name.endswith(".bias")}
         scales = {
@@ -53,14 +55,16 @@ def fill_missing(weights: Weights, resolved: Resolved, excluded: Sequence[str], 
         }
         absent = {name: tensor for name, tensor in absent.items() if name not in scales}
         if not weights.quantized_modules() and (packed := quantized(published) & absent.keys()):
+            settings = job.base_config.quantization if job.base_config else None
             raise UnsupportedError(
-                f"--fill-missing would take {min(packed)} from {base.name}, where it is quantized, and the trained "
-                "weights are not. Give --model the unquantized release."
+                f"--fill-missing would take {min(packed)} from {base.name}, where it is quantized in "
+                f"{method_of(settings or {})}, and the trained weights are not. Give --model the unquantized release."
             )
 
     filled = resolved.naming.from_published(absent).tensors
     if filled:
         job.notes.tell(f"Took {plural(len(filled), 'tensor')} from {base.name}: {some(filled, 3)}.")
+        weights = replace(weights, is_dequantized=weights.is_dequantized or job.is_base_dequantized)
     return weights.remade(weights.tensors | filled, {}).with_fingerprint(base.identity())
 
 

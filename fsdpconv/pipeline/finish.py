@@ -9,12 +9,13 @@ from fsdpconv.model import transformers4
 from fsdpconv.model.assets.file import Assets
 from fsdpconv.model.config import Config, Library
 from fsdpconv.pipeline.assets import gather_assets
-from fsdpconv.pipeline.casting import cast, main_dtype, too_large_for_fp16
+from fsdpconv.pipeline.casting import main_dtype, too_large_for_fp16
+from fsdpconv.pipeline.precision import settle_precision
 from fsdpconv.pipeline.prediction_layers import settle_prediction_layers
 from fsdpconv.pipeline.results import Resolved, Result
 from fsdpconv.pipeline.ties import drop_tied_copies
 from fsdpconv.pipeline.values import watch_values
-from fsdpconv.tensors.dtypes import F16, F32
+from fsdpconv.tensors.dtypes import F16, F32, DType
 from fsdpconv.text import some
 from fsdpconv.weights import Kind, Summary, Weights
 
@@ -26,10 +27,9 @@ def finish(weights: Weights, resolved: Resolved, summary: Summary, job: Job, *, 
         weights = settle_prediction_layers(weights, resolved, job)
     if is_folder and weights.kind is Kind.MODEL and job.reads_weights:
         weights = drop_tied_copies(weights, resolved, job)
-    if job.options.dtype:
-        weights = cast(weights, resolved, job.options.dtype, job)
+    weights, dtype = settle_precision(weights, resolved, job)
     if weights.config and weights.kind in (Kind.MODEL, Kind.PEFT_STATE) and weights.config.library is not Library.OTHER:
-        weights = replace(weights, config=_updated(weights.config, weights, job))
+        weights = replace(weights, config=_updated(weights.config, weights, dtype, job))
     if is_folder and weights.kind is Kind.MODEL and weights.config and weights.config.library is Library.TRANSFORMERS:
         weights = replace(weights, config=_for_other_readers(weights.config, resolved.match, job))
     assets: Assets = {}
@@ -41,7 +41,7 @@ def finish(weights: Weights, resolved: Resolved, summary: Summary, job: Job, *, 
     return Result(**vars(weights), resolved=resolved, summary=summary, assets=assets)
 
 
-def _updated(config: Config, weights: Weights, job: Job) -> Config:
+def _updated(config: Config, weights: Weights, requested: DType | None, job: Job) -> Config:
     config = config.without_fsdp_prefix().with_field(("transformers_weights",), None)  # It names a file of the base's.
     if config.states_quantization and not weights.quantized_modules():
         job.notes.tell("The weights are not quantized, so quantization_config was removed from config.json.")
@@ -49,7 +49,7 @@ def _updated(config: Config, weights: Weights, job: Job) -> Config:
     if config.library is not Library.TRANSFORMERS:
         return config
 
-    if requested := job.options.dtype:
+    if requested:
         if requested is F16 and (large := too_large_for_fp16(weights, job)):
             job.notes.tell(f"config.json says float32, since loading in float16 would make {some(large, 2)} infinite.")
             requested = F32
@@ -65,6 +65,11 @@ def _for_other_readers(config: Config, match: Match | None, job: Job) -> Config:
     if lost := transformers4.lost_on_4(config):
         job.notes.tell(
             f"transformers 4 has no form for this {some(lost)}, so only 5 is sure to run the model as trained."
+        )
+    if match and match.lacks_a_level:
+        job.notes.tell(
+            f"The names follow those of {job.options.model}, which lack a level such as vision_model. So, like that "
+            "model, the result is for transformers 5 alone."
         )
     # Engines know some classes only as they were first published, such as Kimi_K25 as KimiK25.
     published = job.base_config.class_name if job.base_config else ""

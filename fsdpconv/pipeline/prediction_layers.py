@@ -10,10 +10,15 @@ from fsdpconv.job import Job
 from fsdpconv.matching.match import Match
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
-from fsdpconv.model.quantization import quantized_modules
 from fsdpconv.names.patterns import match_all
+from fsdpconv.pipeline.casting import main_dtype
 from fsdpconv.pipeline.fill_missing import published_base
 from fsdpconv.pipeline.results import Resolved
+from fsdpconv.quantization.dequantized import Dequantized
+from fsdpconv.quantization.detection import quantized_modules
+from fsdpconv.quantization.methods import requantized
+from fsdpconv.tensors.computed import as_dtype
+from fsdpconv.tensors.dtypes import BF16
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural, some
 from fsdpconv.weights import Weights
@@ -75,7 +80,7 @@ def _prediction_layers(tensors: Tensors, config: Config) -> Tensors:
 
 
 def _from_base(weights: Weights, config: Config, match: Match, job: Job) -> Tensors:
-    """Empty unless the base model is the same model, in the same precision."""
+    """Empty unless the base model is the same model, in a precision that can stand beside the result's."""
     base_config, architecture = job.base_config, match.architecture
     if not (base_config and architecture.head and _prediction_layers(job.base_tensors(), base_config)):
         return {}
@@ -84,7 +89,14 @@ def _from_base(weights: Weights, config: Config, match: Match, job: Job) -> Tens
     shared = [name for name in base.keys() & weights.tensors.keys() if roles.layer_of(name) is not None]
     is_the_same = shared and all(base[name].shape == weights.tensors[name].shape for name in shared)
     is_the_same = is_the_same and base_config.model_type == config.model_type
-    if not is_the_same or (quantized_modules(layers) and not weights.quantized_modules()):
+    if weights.quantized_modules():
+        layers = requantized(layers)
+    elif quantized_modules(layers):
+        return {}
+    elif not weights.is_dequantized:  # Or else the whole result is rounded later.
+        dtype = main_dtype(weights.tensors) or BF16
+        layers |= {name: as_dtype(each, dtype) for name, each in layers.items() if isinstance(each, Dequantized)}
+    if not is_the_same:
         return {}
 
     old_depth, depth = (each.number("num_hidden_layers") or 0 for each in (base_config, config))

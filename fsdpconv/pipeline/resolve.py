@@ -19,13 +19,14 @@ from fsdpconv.matching.matcher import Matcher
 from fsdpconv.matching.resizing import with_vocabulary_of
 from fsdpconv.matching.text_side import find_text_side, to_memory, whole_config
 from fsdpconv.model.config import Config, Library
-from fsdpconv.model.quantization import modules_with_codes
 from fsdpconv.names.naming import PUBLISHED, Naming
 from fsdpconv.names.recognition import recognise
+from fsdpconv.pipeline.dequantizing import dequantize_source
 from fsdpconv.pipeline.fill_missing import fill_missing
 from fsdpconv.pipeline.patterns import Patterns, excuse_unselected
 from fsdpconv.pipeline.results import Resolved
 from fsdpconv.pipeline.sentence_transformer import bring_modules_back, set_modules_aside
+from fsdpconv.quantization.detection import modules_with_codes
 from fsdpconv.tensors.lazy import Tensors, spot_check
 from fsdpconv.text import plural
 from fsdpconv.weights import Kind, Weights
@@ -35,6 +36,8 @@ def resolve(weights: Weights, job: Job) -> tuple[Weights, Resolved]:
     options, patterns = job.options, Patterns(job.options)
     lora = modules = None
 
+    if weights.kind is Kind.MODEL:
+        weights = dequantize_source(weights, job)
     weights = patterns.exclude_stored(weights)  # Before LoRA too, so that one of several adapters can be chosen.
     if weights.kind is Kind.MODEL:
         weights, modules = set_modules_aside(weights, job)

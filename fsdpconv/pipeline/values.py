@@ -11,8 +11,9 @@ from fsdpconv.parallel import ThreadPool
 from fsdpconv.pipeline.damage import zeros
 from fsdpconv.pipeline.results import Resolved, Result, Role
 from fsdpconv.problems import Problem
+from fsdpconv.quantization.quantized import Codes, Scales
 from fsdpconv.tensors.computed import Cast
-from fsdpconv.tensors.dtypes import F16
+from fsdpconv.tensors.dtypes import E8M0, F16, U8
 from fsdpconv.tensors.fetching import map_fetching, whole
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.tensors.scanning import Scanned
@@ -28,7 +29,11 @@ def watch_values(weights: Weights) -> Weights:
     scanned: dict[Hashable, LazyTensor] = {}  # Tied tensors share one, and so stay tied.
     tensors = dict(weights.tensors)
     for name, tensor in tensors.items():
-        if tensor.dtype.is_float:
+        if isinstance(tensor, Codes | Scales):  # What they are made of is watched.
+            continue
+        if tensor.dtype is U8 and name.endswith(("_proj_scales", "_scale_inv")):
+            tensors[name] = Scanned(tensor, None, E8M0)
+        elif tensor.dtype.is_float:
             rows = zeros.watch_rows(name, tensor) if weights.kind is not Kind.TRAINING_STATE else None
             tensors[name] = scanned.setdefault(storage_key(tensor), Scanned(tensor, rows))
     return replace(weights, tensors=tensors)
@@ -56,7 +61,8 @@ def report_values(weights: Weights, resolved: Resolved, job: Job, notes: Notes, 
 
     Without a config there is no model that NaN could spoil, unless the caller asks for it `by_name_too`.
     """
-    scanned = {name: tensor for name, tensor in weights.tensors.items() if isinstance(tensor, Scanned)}
+    watched = ((name, t.source if isinstance(t, Codes) else t) for name, t in weights.tensors.items())
+    scanned = {name: tensor for name, tensor in watched if isinstance(tensor, Scanned)}
     if not_finite := {name: tensor for name, tensor in scanned.items() if tensor.has_nan or tensor.has_infinity}:
         _report_non_finite(not_finite, weights, resolved, notes, by_name_too)
     found = [problem for stored in weights.stored for problem in _zero_shards(stored, lambda: job.token_count, notes)]

@@ -1,5 +1,6 @@
 """Tensors whose values are in no file: constants, casts, means, and reductions of partial values."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
 from fsdpconv.tensors import kernels
@@ -33,6 +34,19 @@ class Zeros(LazyTensor):
         out[:] = bytes(len(out))
 
 
+class Rounding(LazyTensor):
+    """One that can round its values as it computes them, which saves a cast its pass."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def fill_as(self, start: int, out: memoryview, dtype: DType) -> bool:
+        """Gives whether a finite value became infinite."""
+
+    def fill(self, start: int, out: memoryview) -> None:
+        self.fill_as(start, out, self.dtype)
+
+
 class Cast(LazyTensor):
     __slots__ = ("overflowed", "source")
 
@@ -48,7 +62,14 @@ class Cast(LazyTensor):
     def touched(self, start: int, count: int) -> Iterable[Stretch]:
         return [(self.source, start, count)]
 
+    def boundary(self, position: int) -> int:
+        return self.source.boundary(position)
+
     def fill(self, start: int, out: memoryview) -> None:
+        if isinstance(self.source, Rounding) and self.dtype in kernels.KINDS:
+            if self.source.fill_as(start, out, self.dtype):
+                self.overflowed = True
+            return
         size, stored, hint = self.dtype.size, self.source.dtype, self.source.block_hint()
         count = len(out) // size
         batch = min(count or 1, _BATCH if hint == BLOCK else block_size(hint) // stored.size)
@@ -58,6 +79,15 @@ class Cast(LazyTensor):
                 self.source.fill(start + done, source)
                 if kernels.cast(source, stored, out[done * size : (done + batch) * size], self.dtype):
                     self.overflowed = True
+
+
+def uncast(tensor: LazyTensor) -> LazyTensor:
+    """A merged weight is a cast of its fp32 value, and rounding that twice would lose accuracy."""
+    return tensor.source if isinstance(tensor, Cast) else tensor
+
+
+def as_dtype(tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    return tensor if tensor.dtype is dtype else Cast(tensor, dtype)
 
 
 class Mean(LazyTensor):

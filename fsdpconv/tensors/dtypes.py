@@ -35,6 +35,9 @@ F32 = DType("float32", "F32", 4, "<f4", "FloatStorage")
 F16 = DType("float16", "F16", 2, "<f2", "HalfStorage")
 BF16 = DType("bfloat16", "BF16", 2, None, "BFloat16Storage")
 U8 = DType("uint8", "U8", 1, "u1", "ByteStorage")
+I32 = DType("int32", "I32", 4, "<i4", "IntStorage")
+E4M3 = DType("float8_e4m3fn", "F8_E4M3", 1)
+E8M0 = DType("float8_e8m0fnu", "F8_E8M0", 1)
 
 ALL = (
     F64,
@@ -43,7 +46,7 @@ ALL = (
     BF16,
     U8,
     DType("int64", "I64", 8, "<i8", "LongStorage"),
-    DType("int32", "I32", 4, "<i4", "IntStorage"),
+    I32,
     DType("int16", "I16", 2, "<i2", "ShortStorage"),
     DType("int8", "I8", 1, "i1", "CharStorage"),
     DType("uint64", "U64", 8, "<u8"),
@@ -52,18 +55,18 @@ ALL = (
     DType("bool", "BOOL", 1, "?", "BoolStorage"),
     DType("complex64", "C64", 8, "<c8", "ComplexFloatStorage"),
     DType("complex128", None, 16, "<c16", "ComplexDoubleStorage"),
-    DType("float8_e4m3fn", "F8_E4M3", 1),
+    E4M3,
     DType("float8_e5m2", "F8_E5M2", 1),
     DType("float8_e4m3fnuz", "F8_E4M3FNUZ", 1),
     DType("float8_e5m2fnuz", "F8_E5M2FNUZ", 1),
-    DType("float8_e8m0fnu", "F8_E8M0", 1),
+    E8M0,
     DType("float4_e2m1fn_x2", "F4", 1, "u1", packs=2),
 )
 BY_TORCH = {dtype.torch: dtype for dtype in ALL}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}
 BY_STORAGE = {dtype.storage: dtype for dtype in ALL if dtype.storage} | {"UntypedStorage": U8}
 # Quantized tensors are not read, but a non-zip file must be stepped through by the sizes of their storages.
-BY_STORAGE |= {"QInt8Storage": U8, "QUInt8Storage": U8, "QInt32Storage": BY_TORCH["int32"]}
+BY_STORAGE |= {"QInt8Storage": U8, "QUInt8Storage": U8, "QInt32Storage": I32}
 
 
 _SPELLINGS = {

@@ -46,6 +46,7 @@ def map_fetching(
     order = list(range(len(tasks)))
     if not in_order:
         order.sort(key=lambda number: min(((each.file.label, each.start) for each in needs[number]), default=("", 0)))
+        order.sort(key=lambda number: not needs[number])  # Those may take what the others leave behind.
     results: dict[int, _Result] = {}
     fetchers = ThreadPoolExecutor(pool.threads)
     try:

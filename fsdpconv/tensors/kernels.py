@@ -6,14 +6,14 @@ from array import array
 from collections.abc import Sequence
 from types import ModuleType
 
-from fsdpconv.tensors.dtypes import BF16, BY_TORCH, F16, F32, F64, DType
+from fsdpconv.tensors.dtypes import BF16, BY_TORCH, E4M3, E8M0, F16, F32, F64, DType
 from fsdpconv.tensors.lazy import Shape
 
 _CACHE_SIZED = 1 << 17  # numpy makes several passes.
-_KINDS = {F32: 0, F16: 1, BF16: 2}
+KINDS = {F32: 0, F16: 1, BF16: 2}
 # The exponents' bits of the floats in a word of 8 bytes.
 EXPONENTS = {F64: 0x7FF0000000000000, F32: 0x7F8000007F800000, F16: 0x7C007C007C007C00, BF16: 0x7F807F807F807F80}
-EXPONENTS |= {BY_TORCH["float8_e5m2"]: 0x7C7C7C7C7C7C7C7C, BY_TORCH["float8_e4m3fn"]: 0x7F7F7F7F7F7F7F7F}
+EXPONENTS |= {BY_TORCH["float8_e5m2"]: 0x7C7C7C7C7C7C7C7C, E4M3: 0x7F7F7F7F7F7F7F7F}
 
 
 def _extension() -> ModuleType | None:
@@ -35,8 +35,8 @@ def in_use() -> str:
 
 def cast(source: memoryview, stored: DType, target: memoryview, dtype: DType) -> bool:
     """Rounds as torch does. Gives whether a finite value became infinite."""
-    if native and stored in _KINDS and dtype in _KINDS:
-        return bool(native.cast(source, _KINDS[stored], target, _KINDS[dtype]))
+    if native and stored in KINDS and dtype in KINDS:
+        return bool(native.cast(source, KINDS[stored], target, KINDS[dtype]))
     from fsdpconv.tensors import numeric
 
     step, overflowed = _CACHE_SIZED, False
@@ -48,8 +48,8 @@ def cast(source: memoryview, stored: DType, target: memoryview, dtype: DType) ->
 
 def mean(terms: memoryview, stored: DType, weights: Sequence[float], target: memoryview, dtype: DType) -> None:
     """`terms` holds one run of values for each weight. The sum and the division are done in float64."""
-    if native and stored in _KINDS and dtype is F32:
-        native.mean(terms, _KINDS[stored], memoryview(array("d", weights)), math.fsum(weights), target)
+    if native and stored in KINDS and dtype is F32:
+        native.mean(terms, KINDS[stored], memoryview(array("d", weights)), math.fsum(weights), target)
         return
     import numpy as np
 
@@ -63,6 +63,8 @@ def mean(terms: memoryview, stored: DType, weights: Sequence[float], target: mem
 
 
 def has_non_finite(data: memoryview, dtype: DType) -> bool:
+    if dtype is E8M0:
+        return 0xFF in data.tobytes()
     if native and dtype in EXPONENTS:
         return bool(native.has_non_finite(data, EXPONENTS[dtype]))
     import numpy as np

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar
 
 from fsdpconv.errors import Error
 from fsdpconv.tensors.dtypes import DType
@@ -26,6 +27,8 @@ def block_size(hint: int) -> int:
 class LazyTensor:
     # No ABCMeta: it makes isinstance several times slower, and there can be millions of tensors.
     __slots__ = ("dtype", "numel", "shape")
+    is_by_product: ClassVar[bool] = False
+    """Whether it costs next to nothing once the other tensors have been read."""
 
     def __init__(self, dtype: DType, shape: Shape) -> None:
         self.dtype, self.shape, self.numel = dtype, shape, math.prod(shape)
@@ -50,6 +53,10 @@ class LazyTensor:
         """The bytes to fill at a time: more than BLOCK where a fill has a high fixed cost; WHOLE if order matters."""
         return max([tensor.block_hint() for tensor in self.inputs()], default=BLOCK)
 
+    def boundary(self, position: int) -> int:
+        """The first element, from this one on, before which a fill can end without computing more than it gives."""
+        return position
+
     def has_small_chunks(self) -> bool:
         """Whether its inputs are small stored chunks, which `fill` checks anyway and `spot_check` would read again."""
         return False
@@ -66,7 +73,11 @@ class LazyTensor:
     def spans(self, widest: int = 0) -> Iterator[tuple[int, int]]:
         """(start, count) steps that cover the tensor, each a block when an element takes `widest` bytes."""
         step = min(self.block_hint(), LARGE_BLOCK) // (widest or self.dtype.size)
-        return ((start, min(step, self.numel - start)) for start in range(0, self.numel, step))
+        start = 0
+        while start < self.numel:
+            stop = self.boundary(min(start + step, self.numel))
+            yield start, stop - start
+            start = stop
 
     def fill_all(self, out: memoryview) -> None:
         size = self.dtype.size

@@ -50,11 +50,12 @@ class ZeroRuns:
 class Scanned(LazyTensor):
     """Another tensor's values, which are looked at while each block is still in the processor's cache."""
 
-    __slots__ = ("has_infinity", "has_nan", "source", "zeros")
+    __slots__ = ("has_infinity", "has_nan", "meaning", "source", "zeros")
 
-    def __init__(self, source: LazyTensor, zeros: ZeroRuns | None) -> None:
+    def __init__(self, source: LazyTensor, zeros: ZeroRuns | None, meaning: DType | None = None) -> None:
+        """`meaning` is the float that plain bytes stand for."""
         super().__init__(source.dtype, source.shape)
-        self.source, self.zeros = source, zeros
+        self.source, self.zeros, self.meaning = source, zeros, meaning or source.dtype
         self.has_nan = self.has_infinity = False
 
     def inputs(self) -> Sequence[LazyTensor]:
@@ -63,16 +64,19 @@ class Scanned(LazyTensor):
     def touched(self, start: int, count: int) -> Iterable[Stretch]:
         return [(self.source, start, count)]
 
+    def boundary(self, position: int) -> int:
+        return self.source.boundary(position)
+
     def fill(self, start: int, out: memoryview) -> None:
         self.source.fill(start, out)
         if self.zeros is not None:
             self.zeros.record(start, out, self.dtype)
-        if not self.has_nan and kernels.has_non_finite(out, self.dtype):
+        if not self.has_nan and kernels.has_non_finite(out, self.meaning):
             import numpy as np
 
             from fsdpconv.tensors import numeric
 
-            if np.isnan(numeric.decode(out, self.dtype)).any():
+            if np.isnan(numeric.decode(out, self.meaning)).any():
                 self.has_nan = True
             else:
                 self.has_infinity = True

@@ -54,6 +54,14 @@ class Contents:
             segment.fill((position - self._starts[index]) // segment.dtype.size, out[:length])
             position, out, index = position + length, out[length:], index + 1
 
+    def boundary(self, position: int) -> int:
+        """The first place, from this one on, where a block can end without any work being done twice."""
+        index = bisect_right(self._starts, position) - 1
+        if position == (first := self._starts[index]):
+            return position
+        segment = self._segments[index]
+        return first + segment.boundary((position - first) // segment.dtype.size) * segment.dtype.size
+
     def reads(self, task: _Task) -> Iterator[Stretch]:
         for index in range(bisect_right(self._starts, task.start) - 1, bisect_left(self._starts, task.stop)):
             segment, first = self._segments[index], max(task.start, self._starts[index])
@@ -92,7 +100,9 @@ class Contents:
 def stream(file: PlannedFile, consume: Consumer, pool: ThreadPool) -> None:
     contents = Contents(file)
     tasks = [
-        task for task in (contents.separate_tasks() if pool.is_remote else contents.tasks()) if task.start < task.stop
+        task._replace(start=start, stop=stop)
+        for task in (contents.separate_tasks() if pool.is_remote else contents.tasks())
+        if (start := contents.boundary(task.start)) < (stop := contents.boundary(task.stop))
     ]
     alone = file.in_order or (pool.chosen_by_default and not pool.is_remote and contents.has_tiny_reads())
     run = partial(_run, contents, consume, pool, threading.Lock())
@@ -119,12 +129,13 @@ def has_contents(file: PlannedFile, read: Callable[[int, int], bytes], pool: Thr
 
 def _run(contents: Contents, consume: Consumer, pool: ThreadPool, turn: threading.Lock, task: _Task) -> None:
     """Only one huge block is in memory at a time."""
-    needed, position = min(task.block, task.stop - task.start), task.start
-    with turn if needed > _TASK_BYTES else nullcontext(), scratch(needed) as buffer:
+    position = task.start
+    with turn if min(task.block, task.stop - task.start) > _TASK_BYTES else nullcontext():
         while position < task.stop:
-            end = min(task.stop, position - (position - task.origin) % task.block + task.block)
-            block = buffer[: end - position]
-            contents.fill(position, block)
-            consume(position, block)
-            pool.advance(len(block))
+            end = contents.boundary(min(task.stop, position - (position - task.origin) % task.block + task.block))
+            with scratch(end - position) as buffer:
+                block = buffer[: end - position]
+                contents.fill(position, block)
+                consume(position, block)
+            pool.advance(end - position)
             position = end

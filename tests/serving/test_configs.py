@@ -31,9 +31,9 @@ def by_layer(kind, full, sliding):
     return wide(kind, **LOCAL, rope_parameters={"full_attention": dict(full), "sliding_attention": dict(sliding)})
 
 
-def qwen3_vl_moe():
+def qwen3_vl_moe(**rope):
     text = SIZES | WIDE | EXPERTS | {"num_experts": 3, "moe_intermediate_size": 12}
-    text["rope_parameters"] = PLAIN | {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    text["rope_parameters"] = PLAIN | {"mrope_section": [4, 2, 2], "mrope_interleaved": True} | rope
     return vision_model(
         "qwen3_vl_moe", text, QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4}
     )
@@ -59,6 +59,10 @@ MODELS = {
         mamba_chunk_size=8,
         layer_types=["mamba", "attention"],
     ),
+    "zamba2": lambda: wide(
+        "zamba2", head_dim=8, layers_block_type=["mamba", "hybrid"], n_mamba_heads=2, mamba_d_state=4, chunk_size=8
+    ),
+    "a rotated share that 5 ignores": lambda: qwen3_vl_moe(partial_rotary_factor=0.75),
     "modernbert": lambda: zoo.small_model(
         "ModernBertForMaskedLM", layer_types=["full_attention", *LOCAL["layer_types"]]
     ),

@@ -17,8 +17,10 @@ from fsdpconv.model.assets.collection import collect
 from fsdpconv.model.assets.tokenizer import tokenizer_home
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.meta import quietly
-from fsdpconv.model.quantization import quantized
 from fsdpconv.notes import Notes, Remark
+from fsdpconv.pipeline.dequantizing import values_of
+from fsdpconv.quantization.detection import quantized
+from fsdpconv.quantization.methods import method_of
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.weights import Weights
 
@@ -38,7 +40,7 @@ def run_trial(weights: Weights, job: Job, text: str | None, prompt: str | None) 
         raise UnsupportedError("there is no config.json of transformers; name the base model with --model")
     try:
         with quietly():
-            return _Trial(job, config).run(weights.tensors, text, prompt)
+            return _Trial(job, config).run(values_of(weights), text, prompt)
     except (Error, MemoryError):
         raise
     except Exception as error:  # Model code can raise anything.
@@ -70,9 +72,11 @@ class _Trial:
 
     def _model(self, tensors: Tensors, config: Config) -> Any:
         if quantized(tensors):
-            raise UnsupportedError("its weights are quantized")
+            raise UnsupportedError(f"its weights are quantized in {method_of(config.quantization or {})}")
         trusts = self._job.options.trust_remote_code
-        return streamed_model(tensors, config, self._job.home_of(config), trust_remote_code=trusts)
+        return streamed_model(
+            tensors, config.without_quantization(), self._job.home_of(config), trust_remote_code=trusts
+        )
 
     def _tokenizer(self) -> Any:
         """The one that a conversion would write."""

@@ -15,6 +15,10 @@ from fsdpconv.writers.plan import PlannedFile
 def one_file(name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> PlannedFile:
     # Widest elements first, so that every tensor is aligned without a gap, which the format forbids.
     ordered = dict(sorted(_by_name(tensors).items(), key=lambda item: -item[1].dtype.size))
+    # Scales that are made together with their codes go after those, if that leaves them aligned.
+    late = {key: tensor for key, tensor in ordered.items() if tensor.is_by_product and tensor.dtype.size > 1}
+    if late and sum(tensor.nbytes for key, tensor in ordered.items() if key not in late) % 4 == 0:
+        ordered = {key: tensor for key, tensor in ordered.items() if key not in late} | late
     # transformers 4 refuses a file without this metadata.
     header: dict[str, object] = {"__metadata__": {"format": "pt"} | (metadata or {})}
     position = 0

@@ -10,6 +10,12 @@ _STATE = re.compile(
     r"(.*)\.(weight\.(absmax|quant_map|nested_\w+|quant_state\.\w+)|weight_(global_)?scale(_inv|_2)?|input_scale|SCB"
     r"|qweight|qzeros|weight_packed|\w+_proj_(scale_inv|scales|blocks))$"
 )
+# What a quantized model keeps for its attention's cache, in modules that have no weights.
+_CACHE_SCALE = re.compile(r"\.[qkv]+_(scale|zero_point)$")
+
+
+def is_cache_scale(name: str) -> bool:
+    return _CACHE_SCALE.search(name) is not None
 
 
 def is_quantization_state(name: str) -> bool:
