@@ -39,7 +39,7 @@ import fsdpconv, torch
 loaded, saved = fsdpconv.load_state_dict(f"{sys.argv[1]}-example"), torch.load(f"{sys.argv[1]}.pt", weights_only=True)
 assert loaded and all(torch.equal(tensor, saved[name]) for name, tensor in loaded.items())
 assert files("fsdpconv").joinpath("py.typed").is_file()
-names = ("torch", "numpy", "typer", "rich", "safetensors", "huggingface_hub", "transformers")
+names = ("torch", "numpy", "click", "rich", "safetensors", "huggingface_hub", "transformers")
 print(f"{sys.argv[1]}: ok on Python {platform.python_version()},", *(f"{name} {version(name)}" for name in names))
 PYTHON
 }

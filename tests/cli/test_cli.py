@@ -144,8 +144,14 @@ def test_version_help_and_completion(cli):
     assert cli("--version").out.splitlines() == [f"fsdpconv {fsdpconv.__version__}", kernels.in_use()]
     for words in ([], *([name] for name in commands.NAMES)):
         assert "Example" in cli(*words, "--help").out
-    request = {"_FSDPCONV_COMPLETE": "complete_bash", "COMP_WORDS": "fsdpconv to-safetensors --max", "COMP_CWORD": "2"}
-    assert subprocess.check_output(COMMAND, env=os.environ | request, text=True).split() == ["--max-shard-size"]
+    environment = os.environ | {"HOME": os.getcwd(), "SHELL": "/bin/bash"}
+    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+    for _ in range(2):
+        subprocess.run([*COMMAND, "--install-completion"], env=environment, check=True)
+    assert Path(".bashrc").read_text().count("source") == 1
+    typed = "COMP_WORDS=(fsdpconv to-safetensors --max); COMP_CWORD=2"
+    shell = ["bash", "-c", f"source .bashrc; {typed}; _fsdpconv_completion fsdpconv; echo $COMPREPLY"]
+    assert subprocess.check_output(shell, env=environment, text=True).split() == ["--max-shard-size"]
 
 
 def test_dtype_shares_count_the_buffers_beside_flat_parameters(cli):
