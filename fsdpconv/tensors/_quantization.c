@@ -133,8 +133,41 @@ INLINED Py_ssize_t decode_as(int kind, int code_kind, const char *codes, Py_ssiz
     return has_nan || is_unsafe(largest, kind) ? 0 : index - first;
 }
 
+/* The usual case. Each e4m3 code is one of the first 16 times a power of two, so only those 16 products are rounded.
+ * The others are looked up, and their exponents raised. */
+INLINED Py_ssize_t look_up_bfloat16(const char *codes, Py_ssize_t count, float scale, char *target) {
+    const __m256 eighths = _mm256_setr_ps(0, 1, 2, 3, 4, 5, 6, 7), scales = _mm256_set1_ps(scale / 512);
+    char products[32];
+    store_eight(products, BFLOAT16, AS_BITS(_mm256_mul_ps(eighths, scales)));
+    store_eight(products + 16, BFLOAT16, AS_BITS(_mm256_mul_ps(_mm256_add_ps(eighths, _mm256_set1_ps(8)), scales)));
+    const __m256i first = _mm256_broadcastsi128_si256(_mm_loadu_si128((__m128i *)products));
+    const __m256i second = _mm256_broadcastsi128_si256(_mm_loadu_si128((__m128i *)(products + 16)));
+    const __m256i byte = _mm256_set1_epi16(0xFF), zero = _mm256_setzero_si256();
+    const __m256i lows = _mm256_packus_epi16(_mm256_and_si256(first, byte), _mm256_and_si256(second, byte));
+    const __m256i highs = _mm256_packus_epi16(_mm256_srli_epi16(first, 8), _mm256_srli_epi16(second, 8));
+    __m256i largest = zero;
+    Py_ssize_t done = 0;
+    for (; done + 32 <= count; done += 32) {
+        __m256i own = _mm256_permute4x64_epi64(_mm256_loadu_si256((const __m256i *)(codes + done)), 0xD8);
+        __m256i sizes = _mm256_and_si256(own, _mm256_set1_epi8(0x7F));
+        __m256i entries = _mm256_or_si256(_mm256_and_si256(own, _mm256_set1_epi8(7)), _mm256_set1_epi8(8));
+        entries = _mm256_min_epu8(sizes, entries);
+        __m256i raise = _mm256_sub_epi8(sizes, entries), low = _mm256_shuffle_epi8(lows, entries);
+        __m256i high = _mm256_or_si256(_mm256_shuffle_epi8(highs, entries), _mm256_xor_si256(own, sizes));
+        __m256i *out = (__m256i *)(target + 2 * done);
+        _mm256_storeu_si256(out, _mm256_add_epi16(_mm256_unpacklo_epi8(low, high),
+                                                  _mm256_slli_epi16(_mm256_unpacklo_epi8(raise, zero), 4)));
+        _mm256_storeu_si256(out + 1, _mm256_add_epi16(_mm256_unpackhi_epi8(low, high),
+                                                      _mm256_slli_epi16(_mm256_unpackhi_epi8(raise, zero), 4)));
+        largest = _mm256_max_epu8(largest, sizes);
+    }
+    return _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest, _mm256_set1_epi8(0x7F))) ? 0 : done;
+}
+
 AVX2 static Py_ssize_t decode_with_avx2(const Blocks *b, const char *codes, Py_ssize_t first, Py_ssize_t stop,
                                         float scale, char *target) {
+    if (b->code_kind == E4M3 && b->kind == BFLOAT16 && scale > 1e-30f && scale < 1e30f && (stop - first) % 32 == 0)
+        return look_up_bfloat16(codes + first, stop - first, scale, target + 2 * first);
     if (b->code_kind == INT4) return FOR_KIND(b->kind, decode_as, INT4, codes, first, stop, scale, target);
     return FOR_KIND(b->kind, decode_as, E4M3, codes, first, stop, scale, target);
 }
@@ -205,23 +238,42 @@ AVX2 static Py_ssize_t largest_with_avx2(int kind, const char *source, Py_ssize_
     return done / SIZE_OF(kind);
 }
 
-INLINED __m256i eight_e4m3(int kind, const char *source, __m256 scales) {
-    __m256i bits = AS_BITS(_mm256_div_ps(AS_FLOATS(load_eight(source, kind)), scales));
-    __m256i sizes = _mm256_min_epi32(_mm256_and_si256(bits, ALL(MAGNITUDE)), ALL(E4M3_LARGEST));
-    __m256i signs = _mm256_and_si256(_mm256_srli_epi32(bits, 24), ALL(0x80));
-    return _mm256_or_si256(small_floats(sizes, 3, E4M3_NORMAL), signs);
+/* As small_float, but the result is 16 times the code, plus an offset. One multiply-add joins the sum's two halves,
+ * which hold the exponent and the steps. */
+INLINED __m256i sixteenfold_e4m3(__m256i sizes, __m256 scales) {
+    __m256 scaled = _mm256_div_ps(AS_FLOATS(sizes), scales);
+    __m256i power = _mm256_max_epi32(_mm256_and_si256(AS_BITS(scaled), ALL(INFINITY_32)), ALL(E4M3_NORMAL));
+    __m256 sums = _mm256_add_ps(scaled, AS_FLOATS(_mm256_add_epi32(power, ALL(20 << 23))));
+    return _mm256_madd_epi16(AS_BITS(sums), ALL(1 << 16 | 16));
+}
+
+/* The codes of 16 values, without their signs, in 16 bits each. `signs` gets numbers that are negative as those are. */
+INLINED __m256i sixteen_e4m3(int kind, const char *source, __m256 scales, __m256i *signs) {
+    __m256i low, high;
+    if (kind == BFLOAT16) {
+        *signs = _mm256_loadu_si256((const __m256i *)source);
+        __m256i sizes = _mm256_and_si256(*signs, ALL(0x7FFF7FFF));
+        low = _mm256_unpacklo_epi16(_mm256_setzero_si256(), sizes);
+        high = _mm256_unpackhi_epi16(_mm256_setzero_si256(), sizes);
+    } else { /* Packing goes by halves of a register. */
+        __m256i first = load_eight(source, kind), second = load_eight(source + 8 * SIZE_OF(kind), kind);
+        low = _mm256_permute2x128_si256(first, second, 0x20), high = _mm256_permute2x128_si256(first, second, 0x31);
+        *signs = _mm256_packs_epi32(low, high);
+        low = _mm256_and_si256(low, ALL(MAGNITUDE)), high = _mm256_and_si256(high, ALL(MAGNITUDE));
+    }
+    __m256i codes = _mm256_packus_epi32(sixteenfold_e4m3(low, scales), sixteenfold_e4m3(high, scales));
+    return _mm256_sub_epi16(_mm256_srli_epi16(codes, 4), _mm256_set1_epi16((E4M3_NORMAL + (20 << 23)) >> 20));
 }
 
 INLINED Py_ssize_t encode_as(int kind, const char *source, Py_ssize_t count, float scale, char *codes) {
     const __m256 scales = _mm256_set1_ps(scale);
-    const Py_ssize_t step = 8 * SIZE_OF(kind);
     Py_ssize_t done = 0;
-    for (; done + 32 <= count; done += 32, source += 4 * step) {
-        __m256i low = _mm256_packus_epi32(eight_e4m3(kind, source, scales), eight_e4m3(kind, source + step, scales));
-        __m256i high =
-            _mm256_packus_epi32(eight_e4m3(kind, source + 2 * step, scales), eight_e4m3(kind, source + 3 * step, scales));
-        __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7); /* Packing goes by halves of a register. */
-        _mm256_storeu_si256((__m256i *)(codes + done), _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+    for (; done + 32 <= count; done += 32, source += 32 * SIZE_OF(kind)) {
+        __m256i signs[2], first = sixteen_e4m3(kind, source, scales, signs);
+        __m256i sizes = _mm256_packus_epi16(first, sixteen_e4m3(kind, source + 16 * SIZE_OF(kind), scales, signs + 1));
+        __m256i made = _mm256_or_si256(_mm256_min_epu8(sizes, _mm256_set1_epi8(0x7E)),
+                                       _mm256_and_si256(_mm256_packs_epi16(signs[0], signs[1]), _mm256_set1_epi8(-128)));
+        _mm256_storeu_si256((__m256i *)(codes + done), _mm256_permute4x64_epi64(made, 0xD8));
     }
     return done;
 }
