@@ -108,10 +108,10 @@ def replicated_layers():
     return adapts_as(model := trained(layer_replication=[(0, 2), (1, 2)])), holds(model.state_dict())
 
 
-@advises("is quantized. Give --model the unquantized", f"{ALONE} {CONFIG} --lora merge --model wrong", "--model base")
+@advises(". Give --model the unquantized", f"{ALONE} {CONFIG} --lora merge --model wrong", "--model base")
 def a_quantized_base():
     model, state, name = trained(), read_folder("base"), "model.layers.1.self_attn.q_proj.weight"
-    config_like("base", quantization_config={"quant_method": "fp8"})
+    config_like("base", quantization_config={"quant_method": "fbgemm_fp8"})
     save_file(
         state | {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)},
         "wrong/model.safetensors",

@@ -111,11 +111,11 @@ def other_names_are_not_filled_in():
     return other_names()[0]
 
 
-@advises("where it is quantized, and the trained", f"{WITH_WRONG} --fill-missing", "--model base")
+@advises("and the trained weights are not", f"{WITH_WRONG} --fill-missing", "--model base")
 def quantized_base():
     judge, state = frozen_tensors(), read_folder("base")
     name = "model.layers.1.mlp.up_proj.weight"
-    config_like("base", quantization_config={"quant_method": "fp8"})
+    config_like("base", quantization_config={"quant_method": "fbgemm_fp8"})
     save_file(
         state | {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)},
         "wrong/model.safetensors",
@@ -149,7 +149,9 @@ def scales_of_fused_experts():
     (model := FAMILIES["qwen3_moe"]()).save_pretrained("base")
     edit_json("base/config.json", quantization_config={"quant_method": "fp8"})
     state, name = model.state_dict(), "model.layers.0.mlp.experts.gate_up_proj"
-    return stored(state | {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(3, 1, 1)})
+    return stored(
+        state | {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(len(state[name]), 1, 1)}
+    )
 
 
 @advises(

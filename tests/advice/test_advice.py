@@ -63,6 +63,11 @@ FOLLOWED_IN = {
         ("The slices of {} are", "The pipeline's files", "is of a DeepSpeed pipeline", "slices of DeepSpeed's AutoTP"),
         "test_slices_and_pipelines_need_the_right_model",
     ),
+    "Add --dequantize": "test_average_takes_the_values",
+    "--quantize quantizes the result again": "test_a_merge_into_a_quantized_base_is_plain_or_quantized_as_the_base",
+    " Add --lora merge.": "test_an_adapter_is_quantized_only_as_a_merge",
+    "their last blocks are short": "test_short_blocks_are_written_with_a_warning",
+    "Use --quantize fp8": "test_each_method_is_for_its_own_models",
     "Raise --max-shard-size": "test_limits_that_another_shard_size_meets",
     "Lower --max-shard-size": "test_limits_that_another_shard_size_meets",
 }

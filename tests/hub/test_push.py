@@ -270,3 +270,10 @@ def test_a_folder_that_5_has_saved_arrives_as_4_reads_it_too_and_replaces_mistra
     assert "config.json" in push(hub, folder="saved")
     assert json.loads(hub.branches["main"]["config.json"])["rope_theta"] == 50.0 and snapshot("saved") == before
     assert hub.branches["main"].keys() == {*before, "README.md"}
+
+
+def test_a_folder_is_quantized_on_its_way(hub):
+    push(hub, "--quantize", "fp8", "--max-shard-size", "6000")
+    fsdpconv.convert("out", "local", quantize="fp8", max_shard_size=6000)
+    del hub.branches["main"]["README.md"]
+    assert hub.branches["main"] == snapshot("local")

@@ -207,7 +207,7 @@ def test_qlora_merges_into_the_unquantized_weights():
     with pytest.raises(fsdpconv.SourceError, match=r"quantized.*--model"):
         fsdpconv.convert("ckpt", "out", lora_alpha=7)
     result = fsdpconv.convert("ckpt", "out", model="base", lora_alpha=7)
-    assert any("unquantized" in note for note in result.notes)
+    assert any("are quantized, so LoRA was merged into those of" in note for note in result.notes)
     assert_close(load_strictly("out"), trained)
 
 

@@ -57,6 +57,8 @@ def _assert_keeps(before, after):
     for name, value in before.items():
         if isinstance(value, dict):
             _assert_keeps(value, after[name])
+        elif name == "layers_block_type":  # Only the older word is read by both.
+            assert after[name] in (value, ["mamba" if kind == "linear_attention" else kind for kind in value])
         elif name != "tie_word_embeddings" or "architectures" in before:  # A section's follows the top's.
             assert after[name] == (0 if name == "num_nextn_predict_layers" and value else value), name
 

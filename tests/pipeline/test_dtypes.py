@@ -85,9 +85,3 @@ def test_quantized_weights_keep_both(fp8):
     fsdpconv.convert("ckpt", "out", model="base")
     assert "quantization_config" in read_json("out/config.json")
     assert_same(read_folder("out"), fp8[1])
-
-
-def test_a_quantized_weight_is_not_filled_in_among_plain_ones(fp8):
-    save_dcp({name: tensor for name, tensor in fp8[0].state_dict().items() if ".0.mlp." not in name})
-    with pytest.raises(fsdpconv.UnsupportedError, match="unquantized"):
-        fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)

@@ -10,7 +10,17 @@ import torch
 
 import fsdpconv
 from tests.support import transformers4, zoo
-from tests.support.common import SIZES, edit_json, language_model, read_json, save_config, save_dcp, snapshot
+from tests.support.common import (
+    SIZES,
+    assert_same,
+    edit_json,
+    language_model,
+    read_folder,
+    read_json,
+    save_config,
+    save_dcp,
+    snapshot,
+)
 from tests.support.families import EXPERTS, FAMILIES, QWEN_TOWER, TOWER, vision_model
 from tests.support.transformers4 import assert_served_as
 
@@ -60,7 +70,7 @@ MODELS = {
         layer_types=["mamba", "attention"],
     ),
     "zamba2": lambda: wide(
-        "zamba2", head_dim=8, layers_block_type=["mamba", "hybrid"], n_mamba_heads=2, mamba_d_state=4, chunk_size=8
+        "zamba2", head_dim=8, layers_block_type=["mamba", "hybrid"], n_mamba_heads=2, mamba_d_state=4, chunk_size=64
     ),
     "a rotated share that 5 ignores": lambda: qwen3_vl_moe(partial_rotary_factor=0.75),
     "modernbert": lambda: zoo.small_model(
@@ -265,9 +275,18 @@ def test_no_other_field_overrules_set_config(saved, settings, trained, by_4):
     assert_served_as(wide(**copy.deepcopy(saved | trained)))
 
 
-@pytest.mark.parametrize("name", ["nested", "turned experts"])
-def test_a_base_that_5_has_saved_does_not_pass_on_a_form_that_only_5_reads(name):
-    (model := MODELS[name]()).save_pretrained("base")
+def filled_from_a_base_that_5_has_saved(model):
+    model.save_pretrained("base")
     save_dcp({name: tensor for name, tensor in model.state_dict().items() if ".layers.0." not in name})
-    fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)
+    return fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)
+
+
+def test_a_base_does_not_pass_on_experts_that_4_would_misread():
+    filled_from_a_base_that_5_has_saved(model := MODELS["turned experts"]())
     assert_served_as(model)
+
+
+def test_a_base_passes_on_names_that_only_5_reads_with_a_note():
+    result = filled_from_a_base_that_5_has_saved(MODELS["nested"]())
+    assert_same(read_folder("out"), read_folder("base"))
+    assert "for transformers 5 alone" in " ".join([*result.notes, *result.warnings])

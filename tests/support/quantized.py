@@ -103,6 +103,14 @@ def rounded(tensors, dtype=torch.bfloat16):
     return {name: t if name.endswith("e_score_correction_bias") else t.to(dtype) for name, t in tensors.items()}
 
 
+def in_fp8(plain, pattern=LINEAR, *form):
+    """The tensors of a folder in which the weights that match are packed, and the rest is in bf16."""
+    stored = rounded(plain)
+    for name in filter(re.compile(pattern).search, plain):
+        stored |= {name + suffix: part for suffix, part in pack_fp8(plain[name], *form)[0].items()}
+    return stored
+
+
 def publish(model, pattern, pack, settings, folder="base"):
     """With the weights that match packed, and the rest in bf16. Gives the values that the folder stands for."""
     shutil.rmtree(folder, ignore_errors=True)
