@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fsdpconv
+from scripts.try_quantized import losses
 from tests.support.common import assert_same, load_strictly, on_gloo, read_folder
 from tests.support.published import SMOL, download
 
@@ -67,3 +68,9 @@ def test_missing_tensors_come_from_the_hub_without_its_weights_being_downloaded(
     fsdpconv.convert("partial.pt", "out", model=SMOL, fill_missing=True)
     assert_same(read_folder("out"), published)
     assert list(tmp_path.glob("cache/**/config.json")) and not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", SMOL])
+def test_fp8_keeps_the_loss(name):
+    before, after = losses(name)
+    assert before != after == pytest.approx(before, rel=0.03)
