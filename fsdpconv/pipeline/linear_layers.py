@@ -2,12 +2,13 @@
 
 import inspect
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import cache
 
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.job import Job
+from fsdpconv.matching.match import Match
 from fsdpconv.matching.sources import BaseHeaders
 from fsdpconv.model import roles
 from fsdpconv.model.config import Config
@@ -20,7 +21,7 @@ from fsdpconv.weights import Weights
 # What Llama's kin call their nn.Linear layers. Of any other name, transformers is asked, which takes seconds.
 _USUAL = re.compile(r"\.(([qkvo]|qkv|q_[ab]|kv_b|gate|up|gate_up|down)_proj|kv_a_proj_with_mqa|w[123])\.weight$")
 # Routers, and the gates of linear attention: they are small, and a slight change in them changes much.
-_GATE = re.compile(r"\.(gate|router|shared_experts?_gate|in_proj_(a|b|ba))\.(\w+\.)?weight$")
+_GATE = re.compile(r"\.(gate|router|shared_experts?_gate|\w+_hyper_connection|in_proj_(a|b|ba))\.(\w+\.)?weight$")
 _IN_A_LAYER = re.compile(r"\.[0-9]+\.")
 _EXPERTS = re.compile(r"(.*\.experts)\.")
 # Engines make one matrix of each of these.
@@ -44,6 +45,10 @@ def served_in_fp8(weights: Weights, config: Config, resolved: Resolved, job: Job
         wide = [name for name, each in architecture.parameters.items() if each.fp32_instead_of]
         tied = {*architecture.ties, *architecture.ties.values()} & architecture.parameters.keys()
         spared = {name for names in resolved.names_for({*wide, *tied}, tensors).values() for name in names}
+        # Nor can it cut the scales of a matrix that it cuts as it loads.
+        uses = Counter(name for names in resolved.names_for(_matrices_of(match), tensors).values() for name in names)
+        spared |= {name for name, count in uses.items() if count > 1}
+        _refuse_names_of_scales(match, config)
     matrices = [
         name
         for name, tensor in tensors.items()
@@ -62,6 +67,19 @@ def served_in_fp8(weights: Weights, config: Config, resolved: Resolved, job: Job
             f"stack.{advice}"
         )
     return [name for name in matrices if name in linear or _USUAL.search(name)]
+
+
+def _refuse_names_of_scales(match: Match, config: Config) -> None:
+    """In an FP8 folder, transformers takes `.scale` for a block's, before it looks whether a class renames that."""
+    for published in set(match.published_names(parameters := match.architecture.parameters)) - parameters.keys():
+        if ".scale" in published and not config.model_type.startswith("inkling2"):
+            raise UnsupportedError(f"In FP8, transformers would take {published} for a block's scale, and lose it.")
+
+
+def _matrices_of(match: Match) -> list[str]:
+    """By their names in memory."""
+    parameters = match.architecture.parameters
+    return [name for name, each in parameters.items() if len(each.shape) == 2 and name.endswith(".weight")]
 
 
 def _plain_linear_weights(class_name: str, config: Config, job: Job) -> set[str]:
@@ -106,6 +124,9 @@ def spared_modules(tensors: Tensors, quantized: set[str], resolved: Resolved, ke
         aliases = architecture.parameters.keys() & {*architecture.ties, architecture.head or ""}
         heads = {*aliases, *match.published_names(aliases)} - quantized
         spared |= {name.removesuffix(".weight") for name in heads if name.endswith(".weight")}
+        # It looks for a module under its name in memory, which it cannot always work out from the published one.
+        in_memory = resolved.names_for(_matrices_of(match), tensors)
+        spared |= {name.removesuffix(".weight") for name, own in in_memory.items() if quantized.isdisjoint(own)}
         stacks = match.published(name for name in architecture.parameters if _joined_as(name).endswith(".experts"))
         packed_stacks = {_joined_as(name) for name, own in stacks.items() if quantized.intersection(own)}
         spared |= set(map(_joined_as, stacks)) - packed_stacks

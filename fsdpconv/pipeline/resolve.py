@@ -97,7 +97,11 @@ def trainer_naming(tensors: Tensors, config: Config | None, job: Job) -> Naming:
 
     def is_native(signs: Collection[str]) -> bool:
         has_own_code = config is not None and config.has_own_code
-        return not job.base_tensors().keys().isdisjoint(signs) or (has_own_code and job.checkpoint.published)
+        if not job.base_tensors().keys().isdisjoint(signs) or (has_own_code and job.checkpoint.published):
+            return True
+        matcher = job.matcher(config) if job.checkpoint.published else None
+        match = matcher.match(tensors, Hints(saved_by_transformers=True)) if matcher else None
+        return match is not None and not match.comparison.faults
 
     return recognise(tensors, config, job.saved_files, job.options.trainer, is_native)
 

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import fsdpconv
+from tests.support import zoo
 from tests.support.common import (
     CASES,
     FIXTURES,
@@ -348,3 +349,9 @@ def test_fsdp_dtensor_with_a_gate_that_goes_rank_by_rank(copy_case):
     Path("ckpt/global_step_10/actor/transformer_config.json").write_text(json.dumps(settings))
     with pytest.raises(fsdpconv.UnsupportedError, match="torch_dist format"):
         fsdpconv.convert("ckpt", "out")
+
+
+def test_a_model_that_is_published_under_a_trainers_names_needs_no_base():
+    zoo.small_model("ErgoForCausalLM").save_pretrained("base")
+    assert fsdpconv.convert("base", "out").loads
+    assert_same(read_folder("out"), read_folder("base"))

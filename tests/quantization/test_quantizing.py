@@ -5,10 +5,12 @@ import re
 import pytest
 import torch
 import transformers
+from transformers.quantizers import AutoHfQuantizer
 
 import fsdpconv
 from fsdpconv.quantization import mxfp4
 from fsdpconv.quantization import quantized as codes_and_scales
+from tests.support import zoo
 from tests.support.common import (
     SIZES,
     assert_same,
@@ -182,3 +184,23 @@ def test_it_takes_a_config():
     save_dcp(wide().state_dict())
     with pytest.raises(fsdpconv.AmbiguousError, match="--model"):
         fsdpconv.convert("ckpt", "out", quantize="fp8")
+
+
+@pytest.mark.parametrize("name", ["NomicBertForMaskedLM", "Kimi_K25ForConditionalGeneration"])
+def test_on_a_gpu_transformers_would_swap_just_the_layers_that_have_codes(name):
+    published(model := zoo.small_model(name))
+    fsdpconv.convert("plain", "out", quantize="fp8")
+    found = dict(open_dequantized("out").named_parameters())
+    errors = {key: (found[key] - t).norm() / t.norm() for key, t in model.named_parameters()}
+    config = transformers.AutoConfig.from_pretrained("out")
+    with torch.device("meta"):
+        swapped = type(model)(config)
+    AutoHfQuantizer.from_config(config.quantization_config)._process_model_before_weight_loading(swapped)
+    scaled = {key.removesuffix("_scale_inv") for key in swapped.state_dict() if key.endswith("_scale_inv")}
+    assert scaled == {key for key, error in errors.items() if error > 0.008} and max(errors.values()) < 0.06
+
+
+def test_a_model_with_weights_that_are_named_as_scales_is_refused():
+    published(zoo.small_model("ErgoForCausalLM"))
+    with pytest.raises(fsdpconv.UnsupportedError, match="for a block's scale"):
+        fsdpconv.convert("plain", "out", quantize="fp8")
