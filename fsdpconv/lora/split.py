@@ -9,6 +9,7 @@ from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.lora.methods import refuse_other_methods
 from fsdpconv.model import roles
 from fsdpconv.names.patterns import matching
+from fsdpconv.names.templates import folded
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import some
 
@@ -105,7 +106,9 @@ class PeftTensors:
         ]
         if layers:
             return 2 * len(held.intersection(layers)) > len(set(layers))
-        return any(roles.layer_of(name) is not None and name.endswith(".weight") for name in self.base)
+        # In an adapter's file, nothing marks the copies of `modules_to_save`. They are of a few kinds at most.
+        kinds = {folded(name) for name in self.base if roles.layer_of(name) is not None and name.endswith(".weight")}
+        return len(kinds) > (0 if self.is_as_in_memory else 3)
 
     def origins_of(self, name: str) -> tuple[str, ...]:
         return (*self.stored_names.get(name, ()), *self.stored_names.get(name.rpartition(".")[0], ()))

@@ -56,6 +56,8 @@ def quantize(weights: Weights, resolved: Resolved, dtype: DType, job: Job) -> We
         raise AmbiguousError(
             "--quantize needs the config.json of a transformers model. Name the base model with --model."
         )
+    if not weights.is_dequantized and any("quantization_config" in each for each in job.options.set_config):
+        job.notes.report(Code.UNUSED_OPTION, "--quantize writes its own quantization_config, whatever was set.")
     followed, kept = _followed(weights, resolved, job), kept_by_user(weights, job)
     choose = _fp8 if method == block_fp8.METHOD else _mxfp4
     scheme = choose(weights, config, resolved, followed, kept, job)
@@ -140,7 +142,7 @@ def _report_short_blocks(names: list[str], tensors: Tensors, form: block_fp8.For
         job.notes.report(
             Code.FEW_LOADERS,
             f"The widths of {some(short, 2)} are no multiples of {rows}, so their last blocks are short. transformers "
-            "misreads those on a CPU, and engines may refuse them. `fsdpconv check --run` reads them rightly.",
+            "misreads those on a CPU or fails, and engines may refuse them. `fsdpconv check --run` reads them rightly.",
             tensors=short,
         )
 

@@ -14,7 +14,7 @@ from fsdpconv.lora.validate import report_scale, validate_adapter, validate_decl
 from fsdpconv.matching.match import Match
 from fsdpconv.notes import Notes
 from fsdpconv.pipeline.damage import fragments, integrity, summon
-from fsdpconv.pipeline.dequantizing import report_scales
+from fsdpconv.pipeline.dequantizing import validate_codes
 from fsdpconv.pipeline.results import Resolved, Role
 from fsdpconv.pipeline.validate_match import validate_match
 from fsdpconv.tensors.lazy import Tensors, spot_check
@@ -31,7 +31,7 @@ def validate(weights: Weights, resolved: Resolved, job: Job) -> Summary:
 
     match weights.kind:
         case Kind.MODEL:
-            report_scales(weights, job)
+            validate_codes(weights, job)
             summary = validate_match(weights, resolved, job)
         case Kind.ADAPTER:
             assert resolved.lora is not None

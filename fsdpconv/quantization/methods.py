@@ -9,7 +9,8 @@ from fsdpconv.quantization.detection import is_cache_scale, is_quantization_stat
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, Unreadable, spot_check
 
-_FINDERS = {scheme.METHOD: scheme.find for scheme in (block_fp8, mxfp4, compressed_tensors)}
+METHODS = {scheme.METHOD: scheme.find for scheme in (block_fp8, mxfp4, compressed_tensors)}
+"""For each method that is read, what finds its weights."""
 
 
 class Plain(NamedTuple):
@@ -29,10 +30,10 @@ def dequantize(tensors: Tensors, settings: Settings) -> Plain:
     """Raises UnsupportedError, which names the method, if that is not read."""
     method = method_of(settings)
     try:
-        if method not in _FINDERS:
+        if method not in METHODS:
             variant = settings.get("quant_algo")
-            raise UnsupportedError(f"{f'it is {variant}, and ' if variant else ''}only {', '.join(_FINDERS)} can")
-        found = list(_FINDERS[method](tensors, settings))
+            raise UnsupportedError(f"{f'it is {variant}, and ' if variant else ''}only {', '.join(METHODS)} can")
+        found = list(METHODS[method](tensors, settings))
     except UnsupportedError as error:
         raise UnsupportedError(f"Weights in {method} cannot be dequantized: {error}.") from None
 

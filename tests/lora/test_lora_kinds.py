@@ -378,3 +378,8 @@ def test_a_bare_model_that_a_wrapper_holds_as_its_model(source):
     save_dcp({"state_dict": {f"model.{name}": tensor for name, tensor in state.items()}})
     fsdpconv.convert("ckpt", "out", model="base", lora="adapter", lora_config=SETTINGS)
     assert_close(peft.PeftModel.from_pretrained(bare(None), "out"), trained)
+
+
+@pytest.mark.parametrize("source", ["whole", "alone"])
+def test_an_adapter_on_the_head_with_modules_that_were_trained_whole(source):
+    assert_both_routes(source, train(language_model(), target_modules=["lm_head"], modules_to_save=["down_proj"]))

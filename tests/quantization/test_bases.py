@@ -110,3 +110,12 @@ def test_what_is_filled_in_is_plain(scheme):
     fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)
     assert_same(read_folder("out"), rounded(values | trained))
     assert "quantization_config" not in read_json("out/config.json")
+
+
+def test_a_quantized_source_that_a_plain_base_fills_is_plain():
+    values = publish_fp8(model := wide(), folder="ckpt")
+    store({name: t for name, t in read_folder("ckpt").items() if ".1.mlp." not in name}, "ckpt")
+    model.bfloat16().save_pretrained("base")
+    fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)
+    assert_same(read_folder("out"), rounded(values) | {n: t for n, t in read_folder("base").items() if ".1.mlp." in n})
+    assert "quantization_config" not in read_json("out/config.json")

@@ -151,3 +151,45 @@ def test_zero_points_are_refused():
     publish_compressed(wide(), "pack-quantized", INT4 | {"symmetric": False})
     with pytest.raises(fsdpconv.UnsupportedError, match="weight_zero_point"):
         fsdpconv.convert("base", "out", dequantize=True)
+
+
+def test_a_selection_may_not_part_codes_from_their_scales():
+    values = SCHEMES["blocks"]()
+    with pytest.raises(fsdpconv.Error, match="Add --dequantize") as refusal:
+        fsdpconv.convert("base", "out", exclude="*scale_inv")
+    assert refusal.value.code == "quantization"
+    fsdpconv.convert("base", "out", dequantize=True)
+    assert_plain(values)
+
+
+def in_compressed(pattern, *ignore):
+    return publish_compressed(wide(), "pack-quantized", INT4, pattern, ignore)
+
+
+ALL, MLP = quantized.LINEAR, r"mlp.*_proj"
+LISTS = {
+    "a listed layer has codes": (False, lambda: publish_fp8(wide(), modules_to_not_convert=["model.layers.1"])),
+    "by a pattern": (False, lambda: publish_fp8(wide(), ignored_layers=["model.layers.*.mlp"])),
+    "plain layers are not listed": (False, lambda: publish_fp8(wide(), MLP)),
+    "a plain head is not": (False, lambda: in_compressed(ALL, "nothing")),
+    "an ignored layer has codes": (False, lambda: in_compressed(ALL, "lm_head", "re:.*up_proj")),
+    "they are": (True, lambda: publish_fp8(wide(), MLP, modules_to_not_convert=["model.layers.*.self_attn"])),
+    "by their ends": (True, lambda: publish_fp8(wide(), MLP, ignored_layers=[f"{x}_proj" for x in "qkvo"])),
+    "or ignored": (True, lambda: in_compressed(MLP, "lm_head", "re:.*self_attn.*")),
+    "a router is no gate_proj": (True, lambda: publish_fp8(wide(), ignored_layers=["model.layers.0.mlp.gate"])),
+    "an endless pattern": (True, lambda: publish_fp8(wide(), ignored_layers=["(.*.*)*x"])),
+}
+
+
+@pytest.mark.parametrize("case", LISTS)
+def test_the_list_of_spared_layers_must_agree_with_the_tensors(case):
+    agrees, publish = LISTS[case]
+    values = publish()
+    if agrees:
+        fsdpconv.convert("base", "out")
+        assert_same(read_folder("out"), read_folder("base"))
+        return
+    with pytest.raises(fsdpconv.Error, match="would be misread"):
+        fsdpconv.convert("base", "out")
+    fsdpconv.convert("base", "out", dequantize=True)
+    assert_plain(values)
