@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fsdpconv.api.inspection import Inspection
     from fsdpconv.api.load import OpenCheckpoint, TensorHandle, load_state_dict, open_checkpoint
     from fsdpconv.api.push import Pushed, push
+    from fsdpconv.api.to_dcp import to_dcp
     from fsdpconv.api.to_torch import to_torch
     from fsdpconv.options import ReadOptions
 else:
@@ -34,6 +35,7 @@ else:
         "api.load": ("OpenCheckpoint", "TensorHandle", "load_state_dict", "open_checkpoint"),
         "options": ("ReadOptions",),
         "api.push": ("Pushed", "push"),
+        "api.to_dcp": ("to_dcp",),
         "api.to_torch": ("to_torch",),
     }
 
@@ -72,5 +74,6 @@ __all__ = [
     "load_state_dict",
     "open_checkpoint",
     "push",
+    "to_dcp",
     "to_torch",
 ]

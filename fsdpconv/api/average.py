@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
 
-from fsdpconv.api.arguments import shard_size
 from fsdpconv.api.conversion import Conversion
-from fsdpconv.api.launchers import own_part
-from fsdpconv.api.writing import WriteOptions, refuse_training_state, write
+from fsdpconv.api.writing import folder_options, refuse_training_state, write
 from fsdpconv.codes import Code
 from fsdpconv.errors import OutputError, UnsupportedError, UsageError
 from fsdpconv.job import Job, open_job, open_step
@@ -53,9 +51,12 @@ def average(
     **reading: Unpack[ReadOptions],
 ) -> Conversion:
     """Write the mean of whole checkpoints, oldest first, or of a run's `last` steps, as `fsdpconv average` does."""
-    options, own, paths = parse_options(reading), own_part(part, distributed), source_list(src)
-    writing = WriteOptions(
-        shard_size=shard_size(max_shard_size),
+    options, paths = parse_options(reading), source_list(src)
+    writing = folder_options(
+        options,
+        max_shard_size,
+        part,
+        distributed,
         dry_run=dry_run,
         overwrite=overwrite,
         fsync=fsync,
@@ -63,9 +64,7 @@ def average(
         verify=verify,
         threads=threads,
         resume=resume,
-        part=own,
     )
-    writing.require_consistent(options)
     if options.lora in ("adapter", "keep"):
         raise UsageError("average merges LoRA first: the means of its two factors do not make the mean update.")
     if (len(paths) < 2 if last is None else last < 2 or len(paths) > 1) or options.step == "all":

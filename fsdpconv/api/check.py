@@ -19,7 +19,7 @@ from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline.damage import zeros
 from fsdpconv.pipeline.damage.integrity import check_crcs
 from fsdpconv.pipeline.dequantizing import values_of
-from fsdpconv.pipeline.finish import finish
+from fsdpconv.pipeline.finish import Goal, finish
 from fsdpconv.pipeline.patterns import Patterns
 from fsdpconv.pipeline.read import read
 from fsdpconv.pipeline.resolve import resolve
@@ -206,7 +206,7 @@ class _Examination:
         try:
             if holds_lora(job.stored_tensors):
                 job = replace(job, options=replace(job.options, lora="merge"))
-            weights = prepare(job, as_state_dict=True)
+            weights = prepare(job, Goal.STATE_DICT)
             from fsdpconv.checks.running.trial import run_trial
 
             return run_trial(weights, replace(job, notes=self._job.notes), text, prompt)

@@ -4,10 +4,8 @@ from dataclasses import replace
 from typing import Unpack
 
 from fsdpconv.api.all_steps import convert_all_steps
-from fsdpconv.api.arguments import shard_size
 from fsdpconv.api.conversion import Conversion
-from fsdpconv.api.launchers import own_part
-from fsdpconv.api.writing import WriteOptions, write
+from fsdpconv.api.writing import folder_options, write
 from fsdpconv.job import Job, open_job
 from fsdpconv.locations import Location, PathLike
 from fsdpconv.notes import Notes
@@ -39,9 +37,12 @@ def convert(
     `progress` is called with the bytes done and the bytes in all. Raises a subclass of `fsdpconv.Error` on refusal.
     With `step="all"`, a step that fails does not raise: it is listed in the result's `steps`.
     """
-    options, own = parse_options(reading), own_part(part, distributed)
-    writing = WriteOptions(
-        shard_size=shard_size(max_shard_size),
+    options = parse_options(reading)
+    writing = folder_options(
+        options,
+        max_shard_size,
+        part,
+        distributed,
         dry_run=dry_run,
         overwrite=overwrite,
         fsync=fsync,
@@ -49,9 +50,7 @@ def convert(
         verify=verify,
         threads=threads,
         resume=resume,
-        part=own,
     )
-    writing.require_consistent(options)
     if options.step == "all":
         return convert_all_steps(source_list(src), Location(out), options, writing)
 

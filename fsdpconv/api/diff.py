@@ -15,7 +15,7 @@ from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, parse_options, source_list
 from fsdpconv.parallel import Progress, ThreadPool
 from fsdpconv.pipeline.dequantizing import values_of
-from fsdpconv.pipeline.finish import finish
+from fsdpconv.pipeline.finish import Goal, finish
 from fsdpconv.pipeline.prediction_layers import settle_prediction_layers
 from fsdpconv.pipeline.read import read
 from fsdpconv.pipeline.resolve import resolve
@@ -105,7 +105,7 @@ def _side(weights: Weights, job: Job, other: Weights) -> Result:
         report_scale(resolved.lora, weights.kind, job.notes)
     if job.base and weights.kind is Kind.MODEL:  # As the conversion with that base has done.
         weights = settle_prediction_layers(weights, resolved, job)
-    result = finish(weights, resolved, Summary(), job, as_state_dict=True)
+    result = finish(weights, resolved, Summary(), job, Goal.STATE_DICT)
     return replace(result, tensors=values_of(result))
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Unpack
 
 from fsdpconv.api.arguments import local_output
-from fsdpconv.api.inspection import Inspection, StepInfo, SubtreeInfo, TensorInfo, UnitInfo
+from fsdpconv.api.inspection import Inspection, OptimizerInfo, StepInfo, SubtreeInfo, TensorInfo, UnitInfo
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, OutputError, SourceError, UnsupportedError, UsageError
 from fsdpconv.flat.units import is_flat
@@ -38,6 +38,7 @@ from fsdpconv.tensors.computed import Cast
 from fsdpconv.tensors.copies import Copies, copies_of
 from fsdpconv.tensors.lazy import WHOLE, Deferred, Tensors, Unreadable, reachable, spot_check
 from fsdpconv.tensors.stored import storage_key
+from fsdpconv.training.optimizer.finding import find_optimizer
 from fsdpconv.weights import Kind, Weights
 from fsdpconv.writers.sinks.local import disk
 
@@ -148,6 +149,7 @@ def _inspect(job: Job, sources: list[str], save_layout: PathLike | None = None) 
             result = finish(weights, resolved, summary, job)
             report.verdict, report.loads = str(summary), summary.loads
             _list_result(report, result, stored, job)
+            report.optimizer = None if notes.quiet else _optimizer(result, job)  # Of a run, only the latest step's.
     except Error as error:
         is_question = isinstance(error, open_question) and not isinstance(error, UnrelatedCopiesError)
         (questions if is_question else faults).append(error)
@@ -231,6 +233,20 @@ def _quantization(weights: Weights) -> str | None:
     if weights.kind is not Kind.MODEL or not weights.quantized_modules():
         return None
     return method_of((weights.config and weights.config.quantization) or {})
+
+
+def _optimizer(result: Result, job: Job) -> OptimizerInfo | None:
+    if result.kind is Kind.TRAINING_STATE:
+        return None
+    try:
+        if (found := find_optimizer(job)) is None:
+            return None
+        from fsdpconv.training.in_memory import in_memory
+        from fsdpconv.training.optimizer.moving import moved
+
+        return OptimizerInfo(True, moved(found, result, in_memory(result), job).description)
+    except Error as error:
+        return OptimizerInfo(False, str(error))
 
 
 def _list_result(report: Inspection, result: Result, stored: Weights, job: Job) -> None:

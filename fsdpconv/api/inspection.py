@@ -32,6 +32,14 @@ class UnitInfo:
 
 
 @dataclass(frozen=True)
+class OptimizerInfo:
+    movable: bool
+    """Whether to-dcp can bring it along, going by the metadata."""
+    detail: str
+    """Its groups, or why it cannot."""
+
+
+@dataclass(frozen=True)
 class StepInfo:
     step: int
     source: str
@@ -81,3 +89,5 @@ class Inspection:
     """Of the `problems` and the `needs`."""
     quantization: str | None = None
     """The method that the weights are quantized by, as their config names it."""
+    optimizer: OptimizerInfo | None = None
+    """None if no optimizer's state was saved with the weights, or if those do not convert."""

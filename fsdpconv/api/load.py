@@ -12,6 +12,7 @@ from fsdpconv.lora.validate import scales
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import ThreadPool
+from fsdpconv.pipeline.finish import Goal
 from fsdpconv.pipeline.results import Result
 from fsdpconv.pipeline.stages import prepare, verify_source
 from fsdpconv.pipeline.validate import compare_replicas, probe_selection
@@ -107,7 +108,7 @@ def open_checkpoint(src: Sources, **reading: Unpack[ReadOptions]) -> OpenCheckpo
     options, open_files = parse_options(reading), OpenFiles()
     try:
         job = replace(open_job(src, options, open_files, Notes(options.policy)), reads_weights=False)
-        result = prepare(job, as_state_dict=True)
+        result = prepare(job, Goal.STATE_DICT)
         if result.resolved.lora:
             scales(result.resolved.lora, result.kind)  # An unknown alpha is refused now, and not at the first read.
         probe_selection(result, result.resolved, job)
@@ -124,7 +125,7 @@ def load_state_dict(src: Sources, **reading: Unpack[ReadOptions]) -> dict[str, t
     options = parse_options(reading)
     with OpenFiles() as open_files:
         job = open_job(src, options, open_files, Notes(options.policy))
-        result = prepare(job, as_state_dict=True)
+        result = prepare(job, Goal.STATE_DICT)
         tensors = result.tensors
         job.notes.enforce()
         import torch  # noqa: F401 - once here, and not in several threads at a time

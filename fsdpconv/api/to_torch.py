@@ -9,6 +9,7 @@ from fsdpconv.locations import PathLike
 from fsdpconv.notes import Notes
 from fsdpconv.options import ReadOptions, Sources, parse_options
 from fsdpconv.parallel import Progress
+from fsdpconv.pipeline.finish import Goal
 from fsdpconv.pipeline.results import Result
 from fsdpconv.pipeline.stages import prepare
 from fsdpconv.storage.open_files import OpenFiles
@@ -29,7 +30,7 @@ def to_torch(
 
     def source(open_files: OpenFiles, notes: Notes) -> tuple[Job, Result]:
         job = open_job(src, options, open_files, notes)
-        return job, prepare(job, as_state_dict=True)
+        return job, prepare(job, Goal.STATE_DICT)
 
     writing = WriteOptions(shard_size=None, dry_run=dry_run, overwrite=overwrite, fsync=fsync, progress=progress)
     return write(source, out, writing, options.policy)

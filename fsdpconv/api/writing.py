@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from fsdpconv.api.arguments import check_threads, local_output
+from fsdpconv.api.arguments import check_threads, local_output, shard_size
 from fsdpconv.api.conversion import Conversion, summarise
+from fsdpconv.api.launchers import own_part
 from fsdpconv.errors import OutputError, UsageError
 from fsdpconv.job import Job
 from fsdpconv.locations import Location, PathLike, local_path
@@ -22,7 +24,7 @@ from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import plural
 from fsdpconv.writers.layouts.folder import plan_folder
 from fsdpconv.writers.layouts.torch_file import plan_torch_file
-from fsdpconv.writers.plan import Part
+from fsdpconv.writers.plan import Part, Plan
 from fsdpconv.writers.sinks.local import disk
 from fsdpconv.writers.sinks.local.destination import Destination, FileDestination
 from fsdpconv.writers.sinks.local.sink import LocalSink
@@ -48,16 +50,25 @@ class WriteOptions:
     threads: int | None = None
     resume: bool = False
     part: Part = Part()  # noqa: RUF009 - a tuple
+    is_dcp: bool = False
     run_id: str | None = None
     """For --step all: a hash of the run's path, by which a restart knows what a killed job has left."""
 
-    def require_consistent(self, options: Options) -> None:
-        check_threads(self.threads)
-        if self.verify and options.no_crc:
-            raise UsageError("--verify checks every CRC, so it cannot go with --no-crc.")
+
+def folder_options(
+    options: Options, max_shard_size: int | str, part: str | None, distributed: bool, **given: Any
+) -> WriteOptions:
+    writing = WriteOptions(shard_size=shard_size(max_shard_size), part=own_part(part, distributed), **given)
+    check_threads(writing.threads)
+    if writing.verify and options.no_crc:
+        raise UsageError("--verify checks every CRC, so it cannot go with --no-crc.")
+    return writing
 
 
-def write(source: Source, out: PathLike, writing: WriteOptions, policy: Policy) -> Conversion:
+def write(
+    source: Source, out: PathLike, writing: WriteOptions, policy: Policy, planner: Callable[..., Plan] = plan_folder
+) -> Conversion:
+    """`planner` takes what `plan_folder` does."""
     started, notes, part = time.monotonic(), Notes(policy), writing.part
     with OpenFiles() as open_files:
         existing, make_sink = _prepare(out, writing, open_files)
@@ -67,7 +78,7 @@ def write(source: Source, out: PathLike, writing: WriteOptions, policy: Policy) 
         if writing.shard_size is None:
             plan = plan_torch_file(_file_name(out, open_files), result, job)
         else:
-            plan = plan_folder(result, job, writing.shard_size, place, existing)
+            plan = planner(result, job, writing.shard_size, place, existing)
         if part.of > len(plan.streamed):
             notes.tell(
                 f"{plural(len(plan.streamed), 'shard')} cannot occupy {part.of} workers: lower --max-shard-size."
@@ -112,14 +123,14 @@ def _prepare(out: PathLike, writing: WriteOptions, open_files: OpenFiles) -> tup
         from fsdpconv.writers.sinks.remote.sink import RemoteSink
 
         folder = RemoteFolder(Location(out), open_files, overwrite=writing.overwrite, is_file=is_file)
-        folder.refuse_checkpoint()
+        folder.refuse_checkpoint(but_ours=writing.is_dcp)
         if not continues:
             folder.refuse_occupied()
         return folder.entries(), partial(RemoteSink, folder)
     kind = FileDestination if is_file else Destination
     destination = kind(local_output(out), str(Location(out)), writing.overwrite, open_files)
     with disk.writing(destination.label):
-        destination.refuse_checkpoint()
+        destination.refuse_checkpoint(but_ours=writing.is_dcp)
         if not continues:
             destination.refuse_occupied()
         return destination.entries(), partial(LocalSink, destination)

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from fsdpconv.cli.options import Command
 
-NAMES = ("to-safetensors", "inspect", "check", "diff", "average", "to-torch", "push")
+NAMES = ("to-safetensors", "inspect", "check", "diff", "average", "to-dcp", "to-torch", "push")
 _OTHER_WORDS = {
     **dict.fromkeys(
         ("convert", "merge", "merge-weights", "consolidate", "export", "to-hf", "unshard"), "to-safetensors"
@@ -14,6 +14,7 @@ _OTHER_WORDS = {
     **dict.fromkeys(("verify", "validate", "run"), "check"),
     "compare": "diff",
     "upload": "push",
+    "reshard": "to-dcp",
     "soup": "average",
 }
 

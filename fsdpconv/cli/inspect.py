@@ -80,6 +80,9 @@ def _render(report: Inspection, every_tensor: bool) -> None:
             say(f"  ... and {len(rows) - _MOST_ROWS:,} more rows: --tensors lists all.")
     say()
     say_notes(report.notes)
+    if report.optimizer:
+        can = "can" if report.optimizer.movable else "cannot"
+        say(f"to-dcp {can} move its state. {report.optimizer.detail}", label="optimizer")
     for problem in report.problems:
         say(problem, label="damage" if report.damaged else "error")
     for need in report.needs:

@@ -23,7 +23,7 @@ _DTYPE_MAP = "fqn_to_dtype_mapping.json"
 _SUBFOLDERS = ("huggingface", "hf_metadata", ".hf_metadata", "tokenizer")
 # sentence-transformers before 2.0 did not keep its transformer at the top.
 OLD_TRANSFORMER_FOLDER = "0_Transformer"
-_INNER_FOLDER = re.compile(
+INNER_FOLDER = re.compile(
     r"pytorch_model(_fsdp)?_\d+|model(_and_optim)?|sharded|dcp|weights|dist_ckpt|(rank|node)[-_]?\d+"
     r"|global_step\d+(_universal)?"
 )
@@ -92,7 +92,7 @@ def search_path(candidate: Candidate, run_folders: Iterable[Place], base: BaseMo
     for place in candidate.folders:
         places.append(place)
         # Up to SRC; or one level above an SRC that is itself a trainer's inner folder.
-        is_inner = candidate.sharded and _INNER_FOLDER.fullmatch(place.name) is not None
+        is_inner = candidate.sharded and INNER_FOLDER.fullmatch(place.name) is not None
         for _ in range(len(candidate.subpath) or int(is_inner)):
             place = place.parent
             places.append(place)

@@ -10,7 +10,7 @@ from fsdpconv.names.saved_files import SavedFiles
 from fsdpconv.names.settings import ties_head
 from fsdpconv.names.trainer import SavedRun, Trainer
 from fsdpconv.names.trainers.registry import TRAINERS
-from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import some
 
 _SIGNS = {trainer: trainer.sign.pattern for trainer in TRAINERS if trainer.sign}
@@ -68,12 +68,19 @@ def recognise(
         trainer.name,
         (used_rules_first(rules, tensors),),
         is_a_trainers=True,
-        is_redundant=lambda name, tensor: trainer.is_redundant(name.removeprefix(prefix), tensor, config),
+        is_redundant=lambda name, tensor: (
+            trainer.is_redundant(name.removeprefix(prefix), tensor, config) or _is_twin(name, tensors, trainer)
+        ),
         heads=tuple(prefix + name for name in trainer.head),
         is_tied=ties_head(run.settings),
         remarks=tuple(run.remarks),
         problems=tuple(run.problems),
     )
+
+
+def _is_twin(name: str, tensors: Tensors, trainer: Trainer) -> bool:
+    others = (name.removesuffix(twin) + usual for usual, twin in trainer.twins if name.endswith(twin))
+    return any(other in tensors and same_bytes(tensors[other], tensors[name]) for other in others)
 
 
 def _identified(

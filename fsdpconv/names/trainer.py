@@ -62,6 +62,8 @@ class Trainer(NamedTuple):
     """Given the tensor that has its sign, for a sign that other models have too."""
     shares_names: Callable[..., bool] = lambda other, tensors, config, has_saved: False
     """Whether tensors with another trainer's sign are in fact its own."""
+    twins: tuple[tuple[str, str], ...] = ()
+    """Pairs of endings that spell one tensor. A checkpoint may have both, to load into either kind of layer."""
     doubt: str = ""
     """The refusal if only its sign speaks for it, and that is not enough."""
 

@@ -1,6 +1,7 @@
 """Stage 4: makes the tensors and the config what will be written, and gathers the files that go beside them."""
 
 from dataclasses import replace
+from enum import Enum, auto
 
 from fsdpconv.job import Job
 from fsdpconv.lora.merged import forget_factors
@@ -20,13 +21,21 @@ from fsdpconv.text import some
 from fsdpconv.weights import Kind, Summary, Weights
 
 
-def finish(weights: Weights, resolved: Resolved, summary: Summary, job: Job, *, as_state_dict: bool = False) -> Result:
-    """A state dict has a tied tensor under all its names, and no other files."""
+class Goal(Enum):
+    PUBLISHING = auto()
+    STATE_DICT = auto()
+    """It has a tied tensor under all its names, and no other files."""
+    TRAINING = auto()
+    """It has both all the names and the files."""
+
+
+def finish(weights: Weights, resolved: Resolved, summary: Summary, job: Job, goal: Goal = Goal.PUBLISHING) -> Result:
+    as_state_dict = goal is Goal.STATE_DICT
     is_folder = weights.kind is not Kind.TRAINING_STATE and not as_state_dict
     if is_folder and weights.kind is Kind.MODEL:
         weights = settle_prediction_layers(weights, resolved, job)
     if is_folder and weights.kind is Kind.MODEL and job.reads_weights:
-        weights = drop_tied_copies(weights, resolved, job)
+        weights = drop_tied_copies(weights, resolved, job, keeps_names=goal is Goal.TRAINING)
     weights, dtype = settle_precision(weights, resolved, job)
     if weights.config and weights.kind in (Kind.MODEL, Kind.PEFT_STATE) and weights.config.library is not Library.OTHER:
         weights = replace(weights, config=_updated(weights.config, weights, dtype, job))

@@ -34,7 +34,7 @@ def settle_prediction_layers(weights: Weights, resolved: Resolved, job: Job) -> 
     config, match = weights.config, resolved.match
     if config is None or match is None or job.options.names == "stored":
         return weights
-    if layers := _prediction_layers(weights.tensors, config):
+    if layers := prediction_layers(weights.tensors, config):
         held = sum(name.endswith(".eh_proj.weight") for name in layers) if resolved.stored_naming.is_a_trainers else 0
         for name, count in _counts(config).items():
             if 0 < held < count and name not in job.options.fields_set:  # The run had fewer than its base model.
@@ -42,7 +42,7 @@ def settle_prediction_layers(weights: Weights, resolved: Resolved, job: Job) -> 
         weights = replace(weights, config=config)
         return _with_trained_ends(weights, match, adds_them=resolved.stored_naming.is_a_trainers)
     counts = _counts(config)
-    is_wanted = all(counts.values()) and not _prediction_layers(resolved.left_out, config)
+    is_wanted = all(counts.values()) and not prediction_layers(resolved.left_out, config)
     if is_wanted and (carried := _from_base(weights, config, match, job)):
         assert job.base and job.base_config
         job.notes.tell(
@@ -67,7 +67,7 @@ def _counts(config: Config) -> dict[str, int]:
     return stated or ({_COUNTS[0]: 1} if config.text.get("model_type") in ONE_BY_DEFAULT else {})
 
 
-def _prediction_layers(tensors: Tensors, config: Config) -> Tensors:
+def prediction_layers(tensors: Tensors, config: Config) -> Tensors:
     """They are a module of their own, or follow the last layer and join the next token's embedding to its output."""
     depth = config.number("num_hidden_layers") or 0
     joining = [name for name in tensors if ".eh_proj." in name and (roles.layer_of(name) or 0) >= depth]
@@ -82,10 +82,10 @@ def _prediction_layers(tensors: Tensors, config: Config) -> Tensors:
 def _from_base(weights: Weights, config: Config, match: Match, job: Job) -> Tensors:
     """Empty unless the base model is the same model, in a precision that can stand beside the result's."""
     base_config, architecture = job.base_config, match.architecture
-    if not (base_config and architecture.head and _prediction_layers(job.base_tensors(), base_config)):
+    if not (base_config and architecture.head and prediction_layers(job.base_tensors(), base_config)):
         return {}
     base = published_base(match, job)
-    layers = _prediction_layers(base, base_config)
+    layers = prediction_layers(base, base_config)
     shared = [name for name in base.keys() & weights.tensors.keys() if roles.layer_of(name) is not None]
     is_the_same = shared and all(base[name].shape == weights.tensors[name].shape for name in shared)
     is_the_same = is_the_same and base_config.model_type == config.model_type

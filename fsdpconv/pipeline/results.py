@@ -15,6 +15,7 @@ from fsdpconv.model.config import Config
 from fsdpconv.names.naming import PUBLISHED, Naming
 from fsdpconv.pipeline.sentence_transformer import LaterModules
 from fsdpconv.tensors.lazy import Tensors
+from fsdpconv.tensors.scanning import Scanned
 from fsdpconv.weights import Kind, Summary, Weights
 
 
@@ -93,3 +94,5 @@ class Result(Weights):
     summary: Summary
     assets: Assets
     """The files that go beside the weights."""
+    moments: dict[str, Scanned] = field(default_factory=dict)
+    """The optimizer's, where those are written too."""

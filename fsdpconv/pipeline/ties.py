@@ -52,8 +52,11 @@ def with_tied_names(weights: Weights, groups: Groups, wanted: Container[str] | N
     return weights.remade(tensors, sources) if sources else weights
 
 
-def drop_tied_copies(weights: Weights, resolved: Resolved, job: Job) -> Weights:
-    """A copy is dropped only if its bytes are equal. One that was trained apart must be loaded apart."""
+def drop_tied_copies(weights: Weights, resolved: Resolved, job: Job, *, keeps_names: bool = False) -> Weights:
+    """A copy is dropped only if its bytes are equal. One that was trained apart must be loaded apart.
+
+    With `keeps_names`, as in a state dict, a copy's name stays, and stands for the tensor that is kept.
+    """
     groups, tensors = tied_groups(weights, resolved), weights.tensors
     different = {}
     for kept, aliases in groups.items():
@@ -67,8 +70,11 @@ def drop_tied_copies(weights: Weights, resolved: Resolved, job: Job) -> Weights:
     if job.options.names == "hub" and not job.options.selects:  # transformers 4 needs the name that is saved.
         weights = with_tied_names(weights, groups, wanted=groups.keys())
 
-    copies = [alias for kept, aliases in groups.items() if kept in weights.tensors for alias in aliases]
-    if dropped := [name for name in copies if name in weights.tensors and name not in different]:
+    copies = {alias: kept for kept, aliases in groups.items() if kept in weights.tensors for alias in aliases}
+    dropped = [name for name in copies if name in weights.tensors and name not in different]
+    if keeps_names:
+        return replace(weights, tensors=weights.tensors | {name: weights.tensors[copies[name]] for name in dropped})
+    if dropped:
         job.notes.tell(f"Dropped {some(dropped, 3)}: tied to a tensor that is kept, and equal to it.")
     if resolved.match and job.options.names == "hub":
         # save_pretrained also leaves out some parameters, such as Marian's positions, but training changes those.

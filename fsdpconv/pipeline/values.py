@@ -53,6 +53,7 @@ def read_through(tensors: Tensors, pool: ThreadPool) -> None:
 def has_seen_damage(result: Result, job: Job) -> bool:
     """In what has been read so far, whether or not the user allows it."""
     report_values(result, result.resolved, job, notes := Notes(quiet=True))
+    report_moments(result.moments, notes)
     return bool(notes.problems)
 
 
@@ -67,6 +68,12 @@ def report_values(weights: Weights, resolved: Resolved, job: Job, notes: Notes, 
         _report_non_finite(not_finite, weights, resolved, notes, by_name_too)
     found = [problem for stored in weights.stored for problem in _zero_shards(stored, lambda: job.token_count, notes)]
     notes.add(found or _zero_rows(scanned))
+
+
+def report_moments(moments: dict[str, Scanned], notes: Notes) -> None:
+    if spoiled := [name for name, tensor in moments.items() if tensor.has_nan or tensor.has_infinity]:
+        message = f"There is NaN or infinity in the optimizer's {some(spoiled, 2)}, so training has diverged."
+        notes.report(Code.NON_FINITE, message, "Go back to an earlier checkpoint, or pass --no-optimizer.", spoiled)
 
 
 def _report_non_finite(

@@ -33,6 +33,8 @@ class Format(NamedTuple):
     """Tells the folders beside its files that belong to them, and so hold no other checkpoint."""
     claim_subfolders: Callable[[Place, list[str]], list[Candidate]] = lambda folder, names: []
     """As `claim`, for a format whose folder holds nothing but further folders."""
+    read_optimizer: Callable[[Candidate], Checkpoint | None] | None = None
+    """Where `read` leaves the optimizer's state out: that, as torch has it, by parameter. None if none is stored."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,6 +60,10 @@ class Selection:
         return tensors
 
 
+def is_an_average(name: str) -> bool:
+    return _AVERAGE.search(name) is not None
+
+
 def _is_training_state(path: KeyPath) -> bool:
     *parents, leaf = map(str, path)
     if any(OPTIMIZER.search(step) or _BOOKKEEPING.search(step) for step in parents if "." not in step):
@@ -136,7 +140,7 @@ def _why_no_weights(checkpoint: Checkpoint, where: object) -> Error:
 
 def _choose_root(groups: dict[KeyPath, list[KeyPath]], where: object, notes: Notes) -> KeyPath:
     """The trained weights go before an average of them, and a sub-tree that is named like a model before others."""
-    roots = [root for root in groups if not _AVERAGE.search(dotted(root))] or list(groups)
+    roots = [root for root in groups if not is_an_average(dotted(root))] or list(groups)
     preferred = [root for root in roots if _is_named_a_model(root, groups[root])] or roots
     keys = {root: dotted(root) or "." for root in groups}
     if len(preferred) > 1:

@@ -185,3 +185,13 @@ class Reduced(LazyTensor):
             if self.operation == "avg":
                 total = total / len(self.terms)
         numeric.encode(total, self.dtype, out)
+
+
+def item(tensor: LazyTensor) -> float:
+    """The one number in a tensor. Raises ValueError if it has more."""
+    if tensor.numel != 1 or (tensor.dtype.is_float and not tensor.dtype.castable):
+        raise ValueError(f"a tensor of {tensor.dtype} {list(tensor.shape)} stands for one number")
+    if not tensor.dtype.castable:
+        return int.from_bytes(tensor.read(), "little", signed=tensor.dtype.torch.startswith("int"))
+    wide = tensor if tensor.dtype is F64 else as_dtype(tensor, F32)
+    return float(memoryview(wide.read()).cast("d" if tensor.dtype is F64 else "f")[0])

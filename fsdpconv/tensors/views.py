@@ -24,6 +24,9 @@ class Slice(LazyTensor):
     def touched(self, start: int, count: int) -> Iterable[Stretch]:
         return [(self.source, self.start + start, count)]
 
+    def boundary(self, position: int) -> int:
+        return min(self.source.boundary(self.start + position) - self.start, self.numel)
+
     def fill(self, start: int, out: memoryview) -> None:
         self.source.fill(self.start + start, out)
 

@@ -19,6 +19,10 @@ class Part(NamedTuple):
     of: int = 1
 
 
+def length_of(segments: Sequence[bytes | LazyTensor]) -> int:
+    return sum(len(segment) if isinstance(segment, bytes) else segment.nbytes for segment in segments)
+
+
 @dataclass(frozen=True, eq=False)
 class PlannedFile:
     name: str
@@ -33,10 +37,12 @@ class PlannedFile:
     """Whether a segment depends on those before it having been read."""
     validate: Callable[[Path], None] | None = None
     """Lets the library that will open the file have a look at a local copy."""
+    cuts: Sequence[int] = ()
+    """If only the segments between two of these offsets depend on each other. They go up, from 0."""
 
     @cached_property
     def size(self) -> int:
-        return sum(len(segment) if isinstance(segment, bytes) else segment.nbytes for segment in self.segments)
+        return length_of(self.segments)
 
     @cached_property
     def data(self) -> bytes | None:
@@ -52,6 +58,8 @@ class Plan:
     """The names that make a folder load. Old ones are removed first, and new ones come last, in this order."""
     replaces: Callable[[str], bool] = lambda name: False
     """Whether a file in OUT belongs to an earlier result, and must go even if this one has none of its name."""
+    subfolders: tuple[str, ...] = ()
+    """Those of OUT whose files `replaces` is asked about too."""
 
     @property
     def names(self) -> list[str]:

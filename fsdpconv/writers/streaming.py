@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, pairwise
@@ -91,6 +91,16 @@ class Contents:
             hint = segment.block_hint()
             yield from _tasks_of_its_own(first, stop, hint if hint > LARGE_BLOCK else _REMOTE_TASK_BYTES)
 
+    def tasks_between(self, cuts: Sequence[int], least: int) -> Iterator[_Task]:
+        """Each ends at a cut, and has `least` bytes or more unless it is the last."""
+        start, end = 0, self._starts[-1]
+        for stop in (*cuts, end):
+            if stop - start >= least or stop == end:
+                inside = self._segments[bisect_right(self._starts, start) - 1 : bisect_left(self._starts, stop)]
+                hint = max([segment.block_hint() for segment in inside], default=BLOCK)
+                yield _Task(start, stop, min(block_size(hint), _TASK_BYTES))
+                start = stop
+
     def has_tiny_reads(self) -> bool:
         """Threads that make only tiny local reads spend their time handing the interpreter's lock to each other."""
         reads = sum(len(unscanned(segment).inputs()) or 1 for segment in self._segments)
@@ -99,9 +109,13 @@ class Contents:
 
 def stream(file: PlannedFile, consume: Consumer, pool: ThreadPool) -> None:
     contents = Contents(file)
+    if file.cuts:
+        rough = contents.tasks_between(file.cuts, _REMOTE_TASK_BYTES)
+    else:
+        rough = contents.separate_tasks() if pool.is_remote else contents.tasks()
     tasks = [
         task._replace(start=start, stop=stop)
-        for task in (contents.separate_tasks() if pool.is_remote else contents.tasks())
+        for task in rough
         if (start := contents.boundary(task.start)) < (stop := contents.boundary(task.stop))
     ]
     alone = file.in_order or (pool.chosen_by_default and not pool.is_remote and contents.has_tiny_reads())

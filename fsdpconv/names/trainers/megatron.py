@@ -9,7 +9,7 @@ from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.saved_files import SavedFiles
 from fsdpconv.names.trainer import SavedRun, Trainer, layers, modules, vocabulary, without_padding
 from fsdpconv.names.trainers.megatron_families import FAMILIES, MULTIMODAL, family_of
-from fsdpconv.names.trainers.megatron_layers import layer_rules, mlp
+from fsdpconv.names.trainers.megatron_layers import TWINS, layer_rules, mlp
 from fsdpconv.names.trainers.megatron_settings import stored_settings, validate_against_config
 
 _TEXT = "language_model."
@@ -142,6 +142,7 @@ MEGATRON = Trainer(
     _rules,
     ("output_layer.weight", f"{_TEXT}output_layer.weight"),
     settings=stored_settings,
+    twins=TWINS,
 )
 MS_SWIFT = MEGATRON._replace(
     name="ms-swift",

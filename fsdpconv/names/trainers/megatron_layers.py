@@ -28,6 +28,15 @@ _LATENT_NORMS = {
     f"self_attn.{x}_a_layernorm": (f"self_attention.{x}_layernorm.", f"self_attention.linear_{x}_up_proj.layer_norm_")
     for x in ("q", "kv")
 }
+TWINS = tuple(
+    (f".{usual}weight", f".{twin}weight")
+    for usual, twin in (
+        _BEFORE_MLP[::-1],
+        *(starts[::-1] for starts in _LATENT_NORMS.values()),
+        _GEMMA_NORMS["post_attention_layernorm"],
+        _GEMMA_NORMS["post_feedforward_layernorm"],
+    )
+)
 _LATENT = {
     "self_attention.linear_q_proj": "self_attn.q_proj",
     "self_attention.linear_q_down_proj": "self_attn.q_a_proj",

@@ -20,7 +20,9 @@ from fsdpconv.readers.format import Candidate, Format
 from fsdpconv.storage.base import File, Place
 from fsdpconv.text import natural, some
 
-_METADATA = ".metadata"
+METADATA = ".metadata"
+OWN_DATA_FILE = re.compile(r"fsdpconv-[0-9]+\.distcp")
+"""What to-dcp writes. torch names its own after their ranks."""
 _UNFINISHED_METADATA = ".metadata.tmp"
 _RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
 _WORTH_SCANNING = 256 << 10
@@ -33,8 +35,14 @@ def _claim(folder: Place, names: list[str]) -> list[Candidate]:
     return [Candidate(DCP, "*.distcp", [folder], files, sharded=True, whole_folder=True)] if files else []
 
 
+def is_own_result(candidate: Candidate) -> bool:
+    """Whether to-dcp wrote it, and no trainer has saved into its folder since."""
+    names = {file.name for file in candidate.files} - {METADATA}
+    return candidate.format is DCP and bool(names) and all(map(OWN_DATA_FILE.fullmatch, names))
+
+
 def _is_metadata(name: str) -> bool:
-    return name in (_METADATA, _UNFINISHED_METADATA) or _RANK_METADATA.fullmatch(name) is not None
+    return name in (METADATA, _UNFINISHED_METADATA) or _RANK_METADATA.fullmatch(name) is not None
 
 
 def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
@@ -59,7 +67,7 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
             "or another program may have damaged them.",
             "Use another checkpoint. A slow copy, or a complete save over an older one, can leave the same signs.",
         )
-    if names == [_METADATA]:
+    if names == [METADATA]:
         unused = [name for name in files.places if name.endswith(".distcp") and name not in table.ends]
         if unused:
             notes.tell(f"Ignored {some(sorted(unused, key=natural))}, which .metadata does not mention.")
@@ -70,7 +78,7 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
 
 def _metadata_names(candidate: Candidate, files: DcpFiles) -> list[str]:
     per_rank = sorted(filter(_RANK_METADATA.fullmatch, files.places), key=natural)
-    names = [_METADATA] if _METADATA in files.places else per_rank
+    names = [METADATA] if METADATA in files.places else per_rank
     if not names:
         raise DamagedError(
             f"{candidate} has .distcp files but no .metadata. That file is hidden, so `cp *`, `scp dir/*` and some "

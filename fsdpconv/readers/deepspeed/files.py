@@ -10,6 +10,7 @@ from fsdpconv.containers.torch_file import TorchFile, open_torch_file
 from fsdpconv.containers.torch_tensors import is_tensor, plain_tensor
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
 from fsdpconv.readers.format import Candidate
+from fsdpconv.readers.pickles.tree import plain_value
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import rank_list
@@ -22,6 +23,7 @@ EXPERT = re.compile(
     r"(layer_(?P<layer>[0-9]+)_)?(expert_(?P<expert>[0-9]+)|expp_rank_[0-9]+)_mp_rank_(?P<slice>[0-9]+)"
     r"_(model|optim)_states\.pt"
 )
+UNIVERSAL_FOLDER = "zero"
 
 
 def unsupported(where: object, kind: str) -> UnsupportedError:
@@ -46,6 +48,9 @@ class StateFile:
         if not is_tensor(record):
             raise ValueError(f"{name} is no tensor")
         return plain_tensor(record, self._source, name)
+
+    def value(self, node: Any, name: str) -> Any:
+        return plain_value(node, self._source, name)
 
     def tensors(self, state: dict[str, Any]) -> Tensors:
         return {name: self.tensor(each, name) for name, each in state.items() if is_tensor(each)}

@@ -14,7 +14,7 @@ from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError, pars
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import open_each
 from fsdpconv.readers.checkpoint import Checkpoint, Value, contained
-from fsdpconv.readers.deepspeed import files, partitions, whole_files
+from fsdpconv.readers.deepspeed import files, moments, partitions, whole_files
 from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
 from fsdpconv.readers.format import Candidate, Format
 from fsdpconv.readers.pickles.format import PICKLES
@@ -25,7 +25,6 @@ from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
 from fsdpconv.tensors.stored import Stored, storage_key
 from fsdpconv.text import rank_list
 
-_UNIVERSAL_FOLDER = "zero"
 _WHOLE_MODEL_FILE = "mp_rank_00_model_states.pt"
 _ROOT = "module"
 PIPELINE = "deepspeed-pipeline"
@@ -146,7 +145,7 @@ def _itself(value: Any) -> Any:
 def _trained(model: StateFile, folder: TagFolder, notes: Notes) -> tuple[str, Tensors]:
     """The format's name, and the parameters that the optimizer had."""
     where, listed = folder.candidate, model.fields.get("param_shapes")
-    universal = where.folders[0] / _UNIVERSAL_FOLDER
+    universal = where.folders[0] / files.UNIVERSAL_FOLDER
     if listed and not folder.optimizers and universal.is_dir():
         if model.fields.get("mp_world_size", 1) != 1:
             raise unsupported(where, "tensor parallelism in a universal checkpoint")
@@ -241,5 +240,6 @@ DEEPSPEED = Format(
     _read,
     narrowed=_narrowed,
     pointers=("latest", "latest_universal"),
-    owns_subfolder=lambda name: name == _UNIVERSAL_FOLDER,
+    owns_subfolder=lambda name: name == files.UNIVERSAL_FOLDER,
+    read_optimizer=moments.read,
 )

@@ -12,7 +12,7 @@ from fsdpconv.readers.deepspeed.files import StateFile, TagFolder, unsupported
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import Assembled, Shares, concatenate
-from fsdpconv.tensors.computed import Cast
+from fsdpconv.tensors.computed import Cast, item
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors
 from fsdpconv.tensors.stored import Stored
 from fsdpconv.text import rank_list
@@ -24,7 +24,7 @@ Groups = list[dict[str, Shape]]
 
 
 class Partition(NamedTuple):
-    """What one rank's optimizer file holds. Adam's moments are not looked at."""
+    """What one rank's optimizer file holds. `moments.py` reads the rest."""
 
     flats: list[LazyTensor]
     world: int
@@ -42,8 +42,17 @@ def shapes_of(groups: Any) -> Groups:
 
 
 def read_partition(place: Place) -> Partition:
-    file = StateFile(place)
+    return partition_in(StateFile(place))
+
+
+def inner_optimizer(file: StateFile) -> Any:
+    """The state dict of the optimizer that ZeRO wraps, whose parameters are the flat tensors."""
     state = file.fields["optimizer_state_dict"]
+    return state.get("optimizer_state_dict") or state.get("base_optimizer_state")
+
+
+def partition_in(file: StateFile) -> Partition:
+    place, state = file.place, file.fields["optimizer_state_dict"]
     if state.get("ds_zero_partition_groups"):
         raise unsupported(place, "expert parallelism (AutoEP) at ZeRO stage 3")
     is_stage_3 = "fp32_flat_groups" in state
@@ -61,7 +70,7 @@ def read_partition(place: Place) -> Partition:
         is_stage_3,
         gaps and [tuple(naturals([gap])[0] for gap in group) for group in gaps],
         tuple(naturals([count])[0] for count in state.get("group_paddings") or ()),
-        _step(file, state.get("optimizer_state_dict") or state.get("base_optimizer_state")),
+        _step(file, inner_optimizer(file)),
     )
 
 
@@ -72,9 +81,7 @@ def _step(file: StateFile, inner: Any) -> float | None:
     for entry in (*inner.get("state", {}).values(), *inner.get("param_groups", ())):
         step = entry.get("step")
         if is_tensor(step):
-            from fsdpconv.tensors import numeric
-
-            return float(numeric.values(file.tensor(step, "step"), 0, 1)[0])
+            return item(file.tensor(step, "step"))
         if type(step) in (int, float):
             return float(step)
     return None

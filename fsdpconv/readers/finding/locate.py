@@ -8,6 +8,7 @@ from dataclasses import replace
 from fsdpconv.errors import AmbiguousError, Error
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import dotted
+from fsdpconv.readers.dcp.format import is_own_result
 from fsdpconv.readers.finding.hints import (
     is_named_as_by_product,
     is_named_as_consolidated,
@@ -59,7 +60,10 @@ def locate(
 
 def _without_earlier_result(found: list[Candidate], output: Place) -> list[Candidate]:
     def is_result(candidate: Candidate) -> bool:
-        return candidate.format.is_output and candidate.folders[0].identity() == output.identity()
+        folder = candidate.folders[0]
+        if is_own_result(candidate):
+            return output.identity() in (folder.identity(), folder.parent.identity())
+        return candidate.format.is_output and folder.identity() == output.identity()
 
     others = [candidate for candidate in found if not is_result(candidate)]
     # With no other weights, the user has given one folder as both SRC and OUT, and is told so later.

@@ -8,6 +8,7 @@ from functools import reduce
 
 from fsdpconv.containers.torch_file import has_torch_magic
 from fsdpconv.errors import SourceError
+from fsdpconv.readers.dcp.format import is_own_result
 from fsdpconv.readers.finding.hints import is_named_as_state, names_a_step, step_names
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import FORMATS, candidates_in
@@ -35,14 +36,14 @@ def search(sources: Sequence[Place]) -> list[Candidate]:
     return [candidate.format.narrowed(candidate) for candidate in found]
 
 
-def holds_shards(folder: Place) -> bool:
+def holds_shards(folder: Place, *, but_ours: bool = False) -> bool:
     """Whether DCP or rank files lie in the folder or just below it. The steps in a run's folder do not count."""
     subfolders, names = folder.listing()
     found = candidates_in(folder, names, subfolders)
     for name in subfolders:
         if is_searched(name) and not names_a_step(name):
             found += candidates_in(folder / name, (folder / name).listing_if_allowed()[1])
-    return any(_is_sharded_checkpoint(candidate) for candidate in found)
+    return any(_is_sharded_checkpoint(each) and not (but_ours and is_own_result(each)) for each in found)
 
 
 def _is_sharded_checkpoint(candidate: Candidate) -> bool:

@@ -128,6 +128,19 @@ def _require_one_save(files: list[RankFile], where: object) -> None:
                 )
 
 
+def _read_optimizer(candidate: Candidate) -> None:
+    first = candidate.files[0]
+    if (first.parent / "distrib_optim.pt").is_file() or any(
+        path[0] == "optimizer" for path in load_file(first).tensors
+    ):
+        raise UnsupportedError("Megatron keeps it in buckets, which are not read.")
+
+
 MEGATRON_RANKS = Format(
-    "megatron-ranks", lambda folder, names: [], _read, owns_subfolder=_FOLDER.fullmatch, claim_subfolders=_claim
+    "megatron-ranks",
+    lambda folder, names: [],
+    _read,
+    owns_subfolder=_FOLDER.fullmatch,
+    claim_subfolders=_claim,
+    read_optimizer=_read_optimizer,
 )

@@ -7,7 +7,9 @@ from fsdpconv.errors import AmbiguousError, OutputError
 from fsdpconv.job import Job
 from fsdpconv.lora.settings import DIFFUSERS_FILE
 from fsdpconv.model import diffusers
+from fsdpconv.model.assets.chat_template import TEMPLATE_FOLDER
 from fsdpconv.model.assets.collection import is_asset
+from fsdpconv.model.assets.file import Assets
 from fsdpconv.model.folders import CONFIG
 from fsdpconv.model.transformers4 import needed_changes
 from fsdpconv.pipeline.results import Result
@@ -35,9 +37,8 @@ def plan_folder(result: Result, job: Job, max_shard_size: int, out: Place | None
         return _into_own_folder(files, result, job, out, existing)
     if diffusers.INDEX in existing:
         raise OutputError(f"OUT is {out}, a whole pipeline, and the result is one component. Name that one's folder.")
-    if out and job.base and job.base.folder.identity() == out.identity():
-        raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
-    files += [PlannedFile(name, [file.contents], origin=file.origin) for name, file in result.assets.items()]
+    refuse_base(out, job)
+    files += copies(result.assets)
     # Beside old .bin files, the new config alone would make a folder that loads.
     has_old_pickles = any("pytorch_model" in name and ".bin" in name for name in existing)
     mistrals = in_mistrals_format(existing)
@@ -45,7 +46,17 @@ def plan_folder(result: Result, job: Job, max_shard_size: int, out: Place | None
     def is_of_the_older_model(name: str) -> bool:
         return is_weight_file(name) or is_asset(name) or name in mistrals
 
-    return Plan(files, (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS, is_of_the_older_model)
+    entry_points = (*ENTRY_POINTS, CONFIG) if has_old_pickles else ENTRY_POINTS
+    return Plan(files, entry_points, is_of_the_older_model, (TEMPLATE_FOLDER,))
+
+
+def copies(assets: Assets) -> list[PlannedFile]:
+    return [PlannedFile(name, [file.contents], origin=file.origin) for name, file in assets.items()]
+
+
+def refuse_base(out: Place | None, job: Job) -> None:
+    if out and job.base and job.base.folder.identity() == out.identity():
+        raise OutputError(f"OUT is {out}, the base model that is being read. Choose another OUT.")
 
 
 def _into_own_folder(files: list[PlannedFile], result: Result, job: Job, out: Place, existing: Collection[str]) -> Plan:

@@ -13,7 +13,8 @@ from fsdpconv.tensors.computed import Constant
 from fsdpconv.tensors.dtypes import U8
 from fsdpconv.tensors.lazy import LazyTensor, Stretch
 
-_ALIGNMENT = 64  # As torch aligns storages, so that mmap=True works.
+_DESCRIPTOR = struct.Struct("<4sIQQ")
+ALIGNMENT = 64  # As torch aligns storages, so that mmap=True works.
 _VERSION = 45
 _CRC_FOLLOWS_DATA = 8
 _FIRST_OF_1980 = 0x21
@@ -36,18 +37,21 @@ class _Member(LazyTensor):
     def touched(self, start: int, count: int) -> Iterable[Stretch]:
         return [(self.source, start, count)]
 
+    def boundary(self, position: int) -> int:
+        return self.source.boundary(position)
+
     def fill(self, start: int, out: memoryview) -> None:
         self.source.fill(start, out)
         self.crc = crc32(out, self.crc if start else 0)
 
     def local_header(self) -> bytes:
         zip64 = struct.pack("<HHQQ", 1, 16, 0, 0)
-        padding = -(self.header_offset + 30 + len(self.name) + len(zip64) + 4) % _ALIGNMENT
+        padding = -(self.header_offset + 30 + len(self.name) + len(zip64) + 4) % ALIGNMENT
         extra = zip64 + struct.pack("<2sH", b"FB", padding) + bytes(padding)
         return b"PK\x03\x04" + self._common_fields(0, len(extra)) + self.name + extra
 
     def descriptor(self) -> bytes:
-        return struct.pack("<4sIQQ", b"PK\x07\x08", self.crc, self.nbytes, self.nbytes)
+        return _DESCRIPTOR.pack(b"PK\x07\x08", self.crc, self.nbytes, self.nbytes)
 
     def directory_entry(self) -> bytes:
         extra = struct.pack("<HHQQQ", 1, 24, self.nbytes, self.nbytes, self.header_offset)
@@ -80,10 +84,14 @@ def zip_segments(contents: Mapping[str, bytes | LazyTensor]) -> list[bytes | Laz
     members, position = [], 0
     for name, data in contents.items():
         member = _Member(name, Constant(data) if isinstance(data, bytes) else data, position)
-        header, descriptor = member.local_header(), _Afterwards(member.descriptor)
-        segments += [header, member, descriptor]
+        header = member.local_header()
+        if isinstance(data, bytes):
+            member.crc = crc32(data)
+            segments.append(header + data + member.descriptor())
+        else:
+            segments += [header, member, _Afterwards(member.descriptor)]
         members.append(member)
-        position += len(header) + member.nbytes + descriptor.nbytes
+        position += len(header) + member.nbytes + _DESCRIPTOR.size
     return [*segments, _Afterwards(partial(_directory, members, position))]
 
 

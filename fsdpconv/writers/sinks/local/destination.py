@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import OutputError
-from fsdpconv.model.assets.chat_template import TEMPLATE_FOLDER
 from fsdpconv.readers.finding.search import holds_shards
 from fsdpconv.readers.series.file_names import names_a_rank
 from fsdpconv.storage.open_files import OpenFiles
@@ -38,10 +37,10 @@ class Destination:
         names = os.listdir(self.path) if self.path.is_dir() else []
         return sorted(name for name in names if name not in _LITTER and not name.startswith("._"))
 
-    def refuse_checkpoint(self) -> None:
+    def refuse_checkpoint(self, *, but_ours: bool) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise OutputError(f"OUT is {self.label}, which is a file. Did you forget OUT? Name a new folder last.")
-        if self.path.is_dir() and holds_shards(self.open_files.place(self.path)):
+        if self.path.is_dir() and holds_shards(self.open_files.place(self.path), but_ours=but_ours):
             raise OutputError(
                 f"OUT is {self.label}, which holds a sharded checkpoint, so nothing will be written there even with "
                 "--overwrite. Did you forget OUT? Name a new folder last."
@@ -56,12 +55,15 @@ class Destination:
 
     def outgoing(self, plan: Plan) -> list[str]:
         """The files that committing removes or replaces."""
-        templates = (f"{TEMPLATE_FOLDER}/{path.name}" for path in (self.path / TEMPLATE_FOLDER).glob("*"))
-        is_ours = not (self.path / TEMPLATE_FOLDER).is_symlink()
-        names, planned = [*self.entries(), *(templates if is_ours else ())], set(plan.names)
+        inner = [f"{folder.name}/{name}" for folder in self._subfolders(plan) for name in sorted(os.listdir(folder))]
+        names, planned = [*self.entries(), *inner], set(plan.names)
         old = [name for name in names if plan.replaces(name) and (name in plan.entry_points or name not in planned)]
         changed = [file.name for file in plan.files if not self._has_unchanged(file)]
         return [name for name in dict.fromkeys(old + changed) if os.path.lexists(self.folder / name)]
+
+    def _subfolders(self, plan: Plan) -> list[Path]:
+        folders = (self.path / name for name in plan.subfolders)
+        return [folder for folder in folders if folder.is_dir() and not folder.is_symlink()]
 
     def _has_unchanged(self, file: PlannedFile) -> bool:
         """A small file that is there already is left alone."""
@@ -87,7 +89,10 @@ class Destination:
         for name in sorted(self.outgoing(plan), key=plan.commit_order, reverse=True):
             (self.folder / name).unlink(missing_ok=True)
             if durable and name in plan.entry_points:
-                disk.flush(self.folder)
+                disk.flush((self.folder / name).parent)
+        for folder in self._subfolders(plan):
+            if not os.listdir(folder):
+                folder.rmdir()
 
     def install(self, staged: Path, plan: Plan, *, durable: bool) -> None:
         """Those files come last. Repeatable: a file that has already moved is no longer staged."""
@@ -110,7 +115,7 @@ class FileDestination(Destination):
     def folder(self) -> Path:
         return self.path.parent
 
-    def refuse_checkpoint(self) -> None:
+    def refuse_checkpoint(self, *, but_ours: bool) -> None:
         if self.path.is_dir():
             raise OutputError(f"OUT is {self.label}, which is a folder. Name a file last, such as model.pt.")
         is_dcp_file = self.path.name.endswith((".distcp", ".metadata"))

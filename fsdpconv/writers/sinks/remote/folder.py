@@ -56,14 +56,14 @@ class RemoteFolder:
             return [self.only_file] if (self.place / self.only_file).info() else []
         return [name for name in self.names_in() if name != STAGING]
 
-    def refuse_checkpoint(self) -> None:
+    def refuse_checkpoint(self, *, but_ours: bool) -> None:
         out = self.place / self.only_file if self.only_file else self.place
         if self.only_file:
             is_misplaced = out.is_dir() or (
                 out.is_file() and (out.name.endswith((".distcp", ".metadata")) or names_a_rank(out))
             )
         else:
-            is_misplaced = out.is_file() or holds_shards(out)
+            is_misplaced = out.is_file() or holds_shards(out, but_ours=but_ours)
         if is_misplaced:
             kind = "file" if self.only_file else "folder"
             raise OutputError(

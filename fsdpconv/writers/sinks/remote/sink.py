@@ -19,7 +19,6 @@ from functools import partial
 from zlib_ng.zlib_ng import crc32
 
 from fsdpconv.errors import DamagedError, OutputError, UnsupportedError
-from fsdpconv.model.assets.chat_template import TEMPLATE_FOLDER
 from fsdpconv.model.assets.collection import is_asset
 from fsdpconv.notes import Notes
 from fsdpconv.parallel import ThreadPool
@@ -71,8 +70,8 @@ class RemoteSink:
     def _outgoing(self) -> list[str]:
         """The files that make a folder load come first."""
         entries = self._folder.entries()
-        if TEMPLATE_FOLDER in entries:
-            entries += [f"{TEMPLATE_FOLDER}/{name}" for name in self._folder.names_in(TEMPLATE_FOLDER)]
+        for folder in set(self._plan.subfolders).intersection(entries):
+            entries += [f"{folder}/{name}" for name in self._folder.names_in(folder)]
         names = [name for name in entries if self._plan.replaces(name) or name in self._plan.entry_points]
         return sorted(names, key=self._plan.commit_order, reverse=True)
 
@@ -207,6 +206,9 @@ class RemoteSink:
         for name in self._outgoing():
             if name not in plan.names or (self._holds_back and name in plan.entry_points):
                 folder.remove(name)
+        for name in set(plan.subfolders).intersection(folder.entries()):
+            if not folder.names_in(name) and not any(each.startswith(f"{name}/") for each in plan.names):
+                folder.remove_folder(name)
         for file in sorted(plan.files, key=lambda file: plan.commit_order(file.name)):
             if file.data is not None:
                 folder.put(file.name, file.data)

@@ -1,0 +1,1 @@
+"""Adam's state: where it lies, what it holds, and whose moments those are."""
