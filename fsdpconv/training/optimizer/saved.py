@@ -45,8 +45,10 @@ def read_saved(found: Found) -> Saved:
     roots = {match[1] for match in listings.values()}
     if len(roots) > 1:
         raise AmbiguousError(f"It is that of several optimizers: {some(sorted(root[:-1] for root in roots))}.")
-    start = f"{min(roots, default='')}state."
-    if stray := [name for name in map(dotted, found.paths) if not (roots and name.startswith(start))]:
+    if not roots:
+        raise UnsupportedError("It has no param_groups, as the state dict of one of torch's optimizers does.")
+    start = f"{min(roots)}state."
+    if stray := [name for name in map(dotted, found.paths) if not name.startswith(start)]:
         raise UnsupportedError(f"It is not the state dict of one of torch's optimizers, since it has {stray[0]}.")
 
     states: dict[str, dict[str, Leaf]] = defaultdict(dict)
