@@ -11,7 +11,6 @@ import pytest
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
-import fsdpconv
 from fsdpconv.cli import commands
 from tests.support.common import (
     FIXTURES,
@@ -55,22 +54,24 @@ def test_the_readmes_first_command_gives_a_model_that_speaks(clone):
 
 
 def test_the_way_back_into_training(clone):
-    (code,) = re.findall(r"<!-- tested with torchrun -->\n```python\n(.*?)```", PAGES["recipes.md"], re.DOTALL)
-    fsdpconv.convert("fixtures/example/checkpoint-100", "out", model="fixtures/example/base-model")
+    marked = r"<!-- tested \w+ torchrun -->\n```\w+\n(.*?)```"
+    command, code = re.findall(marked, PAGES["training.md"], re.DOTALL)
+    subprocess.run(["bash", "-ec", command], env=ENVIRONMENT, check=True)
     proof = """
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-dcp_to_torch_save("fixtures/example/checkpoint-100/pytorch_model_fsdp_0", f"saved{dist.get_rank()}.pt")
-saved = torch.load(f"saved{dist.get_rank()}.pt")["model"]
-for model in (first, second):
-    held = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
-    assert held.keys() == saved.keys() and all(torch.equal(held[name], saved[name]) for name in saved)
+def saved(kind, rank):
+    return torch.load(f"fixtures/cases/ranks-verl-fsdp2/ckpt/{kind}_world_size_3_rank_{rank}.pt", weights_only=False)
+weights, states = ([saved(kind, rank) for rank in range(3)] for kind in ("model", "optim"))
+for number, (name, parameter) in enumerate(model.named_parameters()):
+    assert torch.equal(parameter.full_tensor(), torch.cat([each[name].to_local() for each in weights]))
+    moment = torch.cat([each["state"][number]["exp_avg"].to_local() for each in states])
+    assert torch.equal(optimizer.state[parameter]["exp_avg"].full_tensor(), moment)
 # gloo's threads can abort an interpreter that is shutting down, so the ranks leave together and skip the shutdown.
 dist.barrier()
 import os
 os._exit(0)
 """
     Path("resume.py").write_text(code + proof)
-    subprocess.run([*TORCHRUN, "resume.py"], check=True, timeout=300)
+    subprocess.run([*TORCHRUN, "--nproc-per-node=2", "resume.py"], check=True, timeout=300)
 
 
 def test_every_option_is_documented():
@@ -115,7 +116,7 @@ def test_the_trainer_resumes_on_one_device():
 
     (unbroken := trainer("unbroken", callbacks=[SaveSharded()])).train()
     save_config(unbroken.model, "base-model")
-    (code,) = re.findall(r"<!-- tested with the Trainer -->\n```sh\n(.*?)```", PAGES["recipes.md"], re.DOTALL)
+    (code,) = re.findall(r"<!-- tested with the Trainer -->\n```sh\n(.*?)```", PAGES["training.md"], re.DOTALL)
     subprocess.run(["bash", "-ec", code], env=ENVIRONMENT, check=True)
     (resumed := trainer("second")).train(resume_from_checkpoint="resumed")
     assert_same(resumed.model.state_dict(), unbroken.model.state_dict())

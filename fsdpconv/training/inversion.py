@@ -45,7 +45,8 @@ def inverse_table(
     Of several spellings of a tensor, that with the highest `rank` is taken, and then the first.
     """
     run = SavedRun(dict.fromkeys(signs, MetaTensor(F32, ())), config, is_named=True)
-    rules = sorted(trainer.rules(run), key=rank, reverse=True)
+    # A prediction layer is published as one more layer, for which the rules of the others would do too.
+    rules = sorted(trainer.rules(run), key=lambda rule: (rule.before[0].startswith("mtp"), rank(rule)), reverse=True)
     job.notes.add(run.problems)
     return Table([rule.inverse() for rule in rules])
 

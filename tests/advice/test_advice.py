@@ -68,6 +68,14 @@ FOLLOWED_IN = {
     " Add --lora merge.": "test_an_adapter_is_quantized_only_as_a_merge",
     "their last blocks are short": "test_short_blocks_are_written_with_a_warning",
     "Use --quantize fp8": "test_each_method_is_for_its_own_models",
+    "pass --no-optimizer": "test_what_is_unsettled_is_refused_and_the_weights_can_be_had_alone",
+    "fits only the tensors that --lora keep": "test_an_adapters_moments_go_only_with_the_adapter",
+    "This is an adapter alone": "test_an_adapter_alone_must_be_merged",
+    **dict.fromkeys(
+        ("names follow from the model's config.json", "leave that out with --exclude"),
+        "test_a_trainer_needs_a_config_a_family_that_it_has_and_a_place_for_each_tensor",
+    ),
+    "Give the folder to Megatron": "test_megatron_gives_the_published_logits",
     "Raise --max-shard-size": "test_limits_that_another_shard_size_meets",
     "Lower --max-shard-size": "test_limits_that_another_shard_size_meets",
 }
