@@ -43,10 +43,30 @@ def shapes(args):
             yield f"{layer}.{mlp}.gate_proj.weight", [inner, hidden]
             yield f"{layer}.{mlp}.up_proj.weight", [inner, hidden]
             yield f"{layer}.{mlp}.down_proj.weight", [hidden, inner]
+        if args.experts:
+            yield f"{layer}.mlp.gate.weight", [args.experts, hidden]
+            yield from ((f"{layer}.self_attn.{name}_norm.weight", [32]) for name in "qk")
         yield f"{layer}.input_layernorm.weight", [hidden]
         yield f"{layer}.post_attention_layernorm.weight", [hidden]
     yield "model.norm.weight", [hidden]
     yield "lm_head.weight", [vocab, hidden]
+
+
+def config(args):
+    """TinyLlama's sizes, or those of a narrow Qwen3-MoE."""
+    if not args.experts:
+        fields = {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "vocab_size": 32000,
+            "hidden_size": 2048,
+        }
+        fields |= {"intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
+    else:
+        fields = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 4096}
+        fields |= {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+        fields |= {"num_experts": args.experts, "moe_intermediate_size": 64}
+    return fields | {"num_hidden_layers": args.layers}
 
 
 def axis_of(name, args):
@@ -139,6 +159,17 @@ def check(args):
         raise SystemExit(f"{len(wanted)} tensors are missing")
 
 
+def check_dcp(args):
+    """As torch loads it, one parameter at a time."""
+    for name, shape in shapes(args):
+        wanted = {f"model.{name}": (weight := whole(name, shape, args))}
+        wanted |= {f"optimizer.state.{name}.{key}": each for key, each in other_trainers.moments_of(weight).items()}
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(found := {key: torch.empty_like(weight) for key in wanted}, checkpoint_id=args.check, no_dist=True)
+        if not all(torch.equal(found[key], wanted[key]) for key in wanted):
+            raise SystemExit(f"{name} is wrong")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
@@ -154,13 +185,16 @@ def main():
     parser.add_argument("--cast")
     args = parser.parse_args()
     if args.check:
-        check(args)
+        (check_dcp if (args.check / ".metadata").exists() else check)(args)
         return
     args.out.mkdir(parents=True)
+    (args.out / "config.json").write_text(json.dumps(config(args)))  # The makers for Megatron write their own.
     listed = dict(shapes(args))
     alone = {
         "bin": lambda: save_bin(args),
-        "zero": lambda: other_trainers.save_zero(args.out, listed, lambda n: whole(n, listed[n], args), args.ranks),
+        "zero": lambda: other_trainers.save_zero(
+            args.out, listed, lambda n: whole(n, listed[n], args), args.ranks, args.optimizer
+        ),
         "megatron": lambda: other_trainers.save_megatron(args.out, lambda n: whole(n, listed[n], args), args.layers),
         "mp": lambda: other_trainers.save_megatron_ranks(args.out, lambda n: whole(n, listed[n], args), args.layers),
     }

@@ -23,8 +23,12 @@ MOE = {
 }
 
 
-def save_zero(out, shapes, whole, ranks):
-    """Stage 3, without Adam's moments. Every size here is a multiple of the number of ranks."""
+def moments_of(weights):
+    return {"exp_avg": weights / 8, "exp_avg_sq": weights * weights}
+
+
+def save_zero(out, shapes, whole, ranks, has_moments):
+    """Stage 3. Every size here is a multiple of the number of ranks."""
     tag = out / "global_step1"
     tag.mkdir()
     (out / "latest").write_text(tag.name)
@@ -32,6 +36,9 @@ def save_zero(out, shapes, whole, ranks):
     for rank in range(ranks):
         flat = torch.cat([whole(name).flatten().chunk(ranks)[rank].clone() for name in shapes])
         optimizer = {"zero_stage": 3, "partition_count": ranks, "fp32_flat_groups": [flat]}
+        if has_moments:
+            state = {0: moments_of(flat) | {"step": torch.tensor(1.0)}}
+            optimizer["optimizer_state_dict"] = {"state": state, "param_groups": [{"lr": 1e-5, "params": [0]}]}
         torch.save({"optimizer_state_dict": optimizer}, tag / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
         module = dict.fromkeys(shapes, torch.empty(0))
         model = {"module": module, "param_shapes": [listed], "buffer_names": [], "shared_params": {}}

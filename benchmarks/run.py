@@ -2,8 +2,8 @@
 
     python benchmarks/run.py WORK_DIR [CASE ...] [--rounds 7] [--peer-rounds 3] [--chart docs/performance.svg]
 
-Inputs are made in WORK_DIR on first use: 37 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
-DeepSpeed's own script is timed if DeepSpeed is installed.
+Inputs are made in WORK_DIR on first use: 50 GB, and 44 GB more for the case `huge`. Needs Linux, and the test extra.
+DeepSpeed's own scripts are timed if it can be imported, as with PYTHONPATH=.venv/trainers.
 """
 
 import argparse
@@ -24,9 +24,10 @@ from pathlib import Path
 from chart import draw
 
 MAKE = [sys.executable, str(Path(__file__).with_name("make_checkpoint.py"))]
+FOLDER = [sys.executable, str(Path(__file__).with_name("make_folder.py"))]
 BIN = Path(sys.executable).parent
 OURS = str(BIN / "fsdpconv")
-PEERS = ("accelerate", "dcp_to_torch", "zero_to_fp32", "torch script")
+PEERS = ("accelerate", "dcp_to_torch", "zero_to_fp32", "ds_to_universal", "torch script")
 
 # A virtual machine hands free pages back to its host, and whoever uses them next pays several times over for it.
 TOUCH_MEMORY = """import mmap
@@ -66,6 +67,7 @@ CASES = {
     "ranks": Case("2.2 GB DTensor rank files", "--format ranks"),
     "bin": Case("2.2 GB .bin shards", "--format bin"),
     "flat": Case("2.2 GB flat parameters", "--format flat", ["--layout", "{source}/layout.json"]),
+    "zero-to-dcp": Case("6 GB ZeRO 3 with moments, to DCP", "--format zero --dtype float32 --layers 8 --optimizer"),
     "huge": Case("22 GB DCP, cold cache", "--layers 247 --distinct 5", cold=True),
 }
 
@@ -105,7 +107,7 @@ def race(commands, rounds, inputs, out, cold=False):
             if number < rounds[name]:
                 remove(out)
                 set_cache(inputs, cold)
-                if out in command:
+                if out in command and "--dry-run" not in command:
                     subprocess.run([sys.executable, "-c", TOUCH_MEMORY], check=True)
                 samples[name].append(measure([str(word) for word in command]))
     return {
@@ -116,7 +118,12 @@ def race(commands, rounds, inputs, out, cold=False):
             "megabytes": max(m for _, m in runs),
         }
         for name, runs in samples.items()
+        if runs
     }
+
+
+def rounds_of(commands, options):
+    return {name: options.peer_rounds if name in PEERS else options.rounds for name in commands}
 
 
 def source_of(name, work):
@@ -130,12 +137,17 @@ def source_of(name, work):
 
 def run_case(name, options):
     case, source, out = CASES[name], source_of(name, options.work), options.work / "out"
-    ours = [OURS, "to-safetensors", source, out, "--no-fsync", *(word.format(source=source) for word in case.arguments)]
+    verb = "to-dcp" if name == "zero-to-dcp" else "to-safetensors"
+    ours = [OURS, verb, source, out, "--no-fsync", *(word.format(source=source) for word in case.arguments)]
     commands, inputs = {}, [source]
     ours += ["--dtype", case.cast] if case.cast else []
     if name == "zero" and options.peer_rounds and (deepspeed := find_spec("deepspeed")):
         script = Path(deepspeed.origin).parent / "utils/zero_to_fp32.py"
         commands["zero_to_fp32"] = [sys.executable, "-P", script, source, out, "--safe_serialization"]
+    if name == "zero-to-dcp" and options.peer_rounds and (deepspeed := find_spec("deepspeed")):
+        script = Path(deepspeed.origin).parent / "checkpoint/ds_to_universal.py"
+        folders = ["--input_folder", source / "global_step1", "--output_folder", out]
+        commands["ds_to_universal"] = [sys.executable, "-P", script, *folders]
     if case.peers and options.peer_rounds:
         commands["accelerate"] = [BIN / "accelerate", "merge-weights", source, out]
         commands["dcp_to_torch"] = [
@@ -149,14 +161,18 @@ def run_case(name, options):
     if name == "optimizer":
         inputs.append(source_of("dcp", options.work))
         commands["without optimizer"] = [OURS, "to-safetensors", inputs[1], out, "--no-fsync"]
-    else:
+    elif not case.cold:
         commands["cp"] = ["cp", "-r", source, out]
     if name in ("dcp", "cast", "chunks"):
         commands["without the scan"] = [sys.executable, "-c", WITHOUT_THE_SCAN, *ours[1:]]
-    if name in ("dcp", "cast"):
+    if name in ("dcp", "cast", "huge"):
+        floor = [sys.executable, Path(__file__).with_name("floor.py"), source, out, *["--cast"] * bool(case.cast)]
         commands["cp and sync"] = ["sh", "-c", 'cp -r "$1" "$2" && sync -f "$2"', "sh", source, out]
+        commands["floor, flushed"] = [*floor, "--flush"]
         commands["flushed"] = [word for word in ours if word != "--no-fsync"]
-    commands["fsdpconv"] = ours
+        commands |= {} if case.cold else {"floor": floor, "--dry-run": [*ours, "--dry-run"]}
+    if not case.cold:
+        commands["fsdpconv"] = ours
     slow = set(commands) if case.cold else PEERS
     rounds = {who: max(1, options.peer_rounds) if who in slow else options.rounds for who in commands}
     results = race(commands, rounds, inputs, out, case.cold)
@@ -175,6 +191,7 @@ def run_reading(options):
         "check": [OURS, "check", source],
         "diff": [OURS, "diff", source, converted],
         "import torch": [sys.executable, "-c", "import torch"],
+        "--dry-run": [OURS, "to-safetensors", source, options.work / "out", "--dry-run"],
         "inspect": [OURS, "inspect", source],
         "--help": [OURS, "--help"],
         "accelerate --help": [BIN / "accelerate", "merge-weights", "--help"],
@@ -196,8 +213,7 @@ def run_average(options):
         "torch script": [sys.executable, Path(__file__).with_name("plain_average.py"), out, *copies],
         "fsdpconv": [OURS, "average", *copies, out, "--no-fsync"],
     }
-    rounds = {name: options.peer_rounds if name in PEERS else options.rounds for name in commands}
-    results = race({name: commands[name] for name in commands if rounds[name]}, rounds, copies, out)
+    results = race(commands, rounds_of(commands, options), copies, out)
     subprocess.run([*MAKE, source, "--check", out], check=True)
     for folder in (out, *copies[1:]):
         remove(folder)
@@ -208,11 +224,7 @@ def run_model(options):
     """The 2.2 GB has TinyLlama's sizes, and random values."""
     base, source = options.work / "base", source_of("dcp", options.work)
     shutil.copytree(Path(__file__).parents[1] / "fixtures/example/base-model", base, dirs_exist_ok=True)
-    sizes = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
-    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 4}
-    (base / "config.json").write_text(
-        json.dumps({"model_type": "llama", "architectures": ["LlamaForCausalLM"]} | sizes)
-    )
+    (base / "config.json").unlink()
     commands = {
         "imports": [sys.executable, "-c", "from transformers import AutoTokenizer, LlamaForCausalLM"],
         "check --run": [OURS, "check", source, "--model", base, "--run", "--strict"],
@@ -220,28 +232,50 @@ def run_model(options):
     return race(commands, dict.fromkeys(commands, max(1, options.peer_rounds)), [source], options.work / "out")
 
 
+def made(folder, command):
+    if not folder.exists():
+        remove(draft := folder.with_name("draft"))
+        subprocess.run([*command, draft], check=True)
+        draft.rename(folder)
+    return folder
+
+
+def run_to_dcp(options):
+    """The result is converted back, and compared with its source."""
+    source, out, back = (
+        made(options.work / "llama-22", [*FOLDER, "llama-22"]),
+        options.work / "out",
+        options.work / "back",
+    )
+    commands = {
+        "cp": ["cp", "-r", source, out],
+        "torch script": [sys.executable, Path(__file__).with_name("plain_to_dcp.py"), source, out],
+        "fsdpconv": [OURS, "to-dcp", source, out, "--no-fsync"],
+    }
+    results = race(commands, rounds_of(commands, options), [source], out)
+    measure([OURS, "to-safetensors", str(out), str(back), "--no-fsync", "--overwrite"])
+    subprocess.run([*FOLDER, "compare", back, source], check=True)
+    for each in (out, back):
+        remove(each)
+    return results
+
+
 def run_quantized(work, kind, options):
     """Beside `cp` of the plain model, whichever side that is on. The result must be the torch script's, bit for bit."""
-    folder = [sys.executable, Path(__file__).with_name("make_folder.py")]
     script = [sys.executable, Path(__file__).with_name("plain_quantized.py")]
     direction, method = work.split("-")
     plain, packed, wanted, out = (options.work / name for name in (kind, f"{kind}-{method}", "wanted", "out"))
-    for made, command in ((plain, [*folder, kind]), (packed, [*script, f"to-{method}", plain])):
-        if not made.exists():
-            remove(draft := options.work / "draft")
-            subprocess.run([*command, draft], check=True)
-            draft.rename(made)
+    made(packed, [*script, f"to-{method}", made(plain, [*FOLDER, kind])])
     source, option = (plain, ["--quantize", method]) if direction == "to" else (packed, ["--dequantize"])
     commands = {
         "cp": ["cp", "-r", plain, out],
         "torch script": [*script, work, source, out],
         "fsdpconv": [OURS, "to-safetensors", source, out, "--no-fsync", *option],
     }
-    rounds = {name: options.peer_rounds if name in PEERS else options.rounds for name in commands}
-    results = race({name: commands[name] for name in commands if rounds[name]}, rounds, [plain, packed], out)
+    results = race(commands, rounds_of(commands, options), [plain, packed], out)
     if options.peer_rounds:
         subprocess.run([*script, work, source, wanted], check=True)
-        subprocess.run([*folder, "compare", out, wanted], check=True)
+        subprocess.run([*FOLDER, "compare", out, wanted], check=True)
     for each in (out, wanted):
         remove(each)
     return results
@@ -252,6 +286,7 @@ OTHERS = {
     "from-fp8": ("1.1 GB FP8 to 1.9 GB bf16", partial(run_quantized, "from-fp8", "llama-19")),
     "to-mxfp4": ("2 GB of gpt-oss's experts to MXFP4", partial(run_quantized, "to-mxfp4", "gpt-oss")),
     "from-mxfp4": ("The same from MXFP4", partial(run_quantized, "from-mxfp4", "gpt-oss")),
+    "to-dcp": ("2.2 GB of safetensors to DCP", run_to_dcp),
     "average": ("The mean of four times 2.2 GB", run_average),
     "run": ("Running the 2.2 GB", run_model),
     "reading": ("Reading 2.2 GB, and start-up", run_reading),
@@ -261,13 +296,17 @@ OTHERS = {
 def show(title, results):
     print(f"\n{title}")
     for name, result in results.items():
-        baseline = next(each for each in ("cp", "cat and cp", "imports", "without optimizer") if each in results)
-        against = "import torch" if name in ("inspect", "--help") else baseline
-        if name in (*PEERS, "without the scan"):
-            against = "fsdpconv"
-        elif name == "flushed":
-            against = "cp and sync"
-        ratio = f"{result['seconds'] / results[against]['seconds']:6.2f} x {against}" if name != against else ""
+        against = ["cp", "cat and cp", "imports", "without optimizer"]
+        if name in ("inspect", "--help", "--dry-run"):
+            against = ["import torch"]
+        elif name in (*PEERS, "without the scan"):
+            against = ["fsdpconv"]
+        elif "flushed" in name or "sync" in name:
+            against = ["cp and sync", "floor, flushed"]
+        elif name == "fsdpconv":
+            against.append("floor")
+        others = [each for each in against if each in results and each != name]
+        ratio = "".join(f"{result['seconds'] / results[each]['seconds']:6.2f} x {each}" for each in others)
         spread = f"(median {result['median']:.2f}, at most {result['slowest']:.2f})"
         print(f"  {name:18}{result['seconds']:7.2f} s {spread:30}{result['megabytes']:6.0f} MB {ratio}", flush=True)
 

@@ -7,9 +7,7 @@ from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, UnsupportedError
 from fsdpconv.job import Job
 from fsdpconv.matching.sources import BaseHeaders
-from fsdpconv.model.assets.file import copy_of, report_foreign_links
 from fsdpconv.model.families import is_renamed
-from fsdpconv.model.folders import Folder
 from fsdpconv.pipeline.results import Result
 from fsdpconv.readers.checkpoint import KeyPath
 from fsdpconv.tensors.lazy import LazyTensor
@@ -17,11 +15,11 @@ from fsdpconv.text import some
 from fsdpconv.training.in_memory import InMemory, in_memory
 from fsdpconv.training.optimizer.finding import find_optimizer
 from fsdpconv.training.optimizer.moving import Optimizer, move_optimizer, refusing
+from fsdpconv.training.progress import progress_of
 from fsdpconv.weights import Kind
 
 MODEL_FOLDER, OPTIMIZER_FOLDER, RELEASE = "pytorch_model_fsdp_0", "optimizer_0", "release"
 TRACKER = "latest_checkpointed_iteration.txt"
-TRAINER_FILES = ("trainer_state.json", "scheduler.pt", "scheduler.bin", "scaler.pt")
 MEGATRON_FILES: dict[str, object] = {
     f"{RELEASE}/metadata.json": jsonfile.render({"sharded_backend": "torch_dist", "sharded_backend_version": 1}),
     f"{RELEASE}/common.pt": {"checkpoint_version": 3.0, "iteration": 0},
@@ -121,15 +119,11 @@ def _for_pytorch(
         how = f"Load it with torch.distributed.checkpoint.load into {keys}, on any number of ranks."
         return Resumable(**vars(result), folders={"": weights | state}, files={}, how_to_load=how)
 
-    folders = {f"{MODEL_FOLDER}/": weights}
-    how = "Load it with accelerate.utils.load_fsdp_model"
+    folders, files = {f"{MODEL_FOLDER}/": weights}, dict[str, object]()
+    how = "accelerate.utils.load_fsdp_model"
     if optimizer:
-        folders[f"{OPTIMIZER_FOLDER}/"], home = state, Folder(optimizer.home, str(optimizer.home), True)
-        report_foreign_links(files := {n: copy_of(n, home) for n in TRAINER_FILES if n in home.names}, job.notes)
-        result, how = replace(result, assets=result.assets | files), "Load it with accelerator.load_state"
-        if "trainer_state.json" in files and "scheduler.pt" not in files:
-            message = f"{home.label} has no scheduler.pt, without which the Trainer skips the optimizer in silence."
-            job.notes.report(Code.FEW_LOADERS, message)
-        elif "trainer_state.json" in files:
-            how += " or the Trainer's resume_from_checkpoint"
-    return Resumable(**vars(result), folders=folders, files={}, how_to_load=f"{how}, under SHARDED_STATE_DICT.")
+        folders[f"{OPTIMIZER_FOLDER}/"] = state
+        state["optimizer", "param_groups"], copies, files, how = progress_of(optimizer, job)
+        result = replace(result, assets=result.assets | copies)
+    how = f"Load it with {how}, under SHARDED_STATE_DICT."
+    return Resumable(**vars(result), folders=folders, files=files, how_to_load=how)

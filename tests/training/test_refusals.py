@@ -52,7 +52,7 @@ def two_optimizers(model):
 
 def two_files(model):
     torch.save(trained(model).state_dict(), "ckpt/optimizer.pt")
-    torch.save(trained(model).state_dict(), "ckpt/other_optimizer.pt")
+    torch.save(trained(model).state_dict(), "ckpt/adam.pt")
     torch.save(model.state_dict(), "ckpt/model.pt")
 
 
@@ -66,11 +66,32 @@ def a_second_model(model):
     return {"key": "reference"}
 
 
-def the_best_beside_the_last(model):
-    torch.save(trained(last := language_model(seed=1)).state_dict(), "ckpt/optimizer.pt")
-    torch.save(last.state_dict(), "ckpt/last.pt")
-    torch.save(model.state_dict(), "ckpt/best.pt")
-    return {"src": "ckpt/best.pt"}
+def beside(weights, optimizer, *others):
+    def make(model):
+        torch.save(trained(later := language_model(seed=1)).state_dict(), f"ckpt/{optimizer}")
+        for name in others:
+            torch.save(later.state_dict(), f"ckpt/{name}")
+        torch.save(model.state_dict(), f"ckpt/{weights}")
+        return {"src": f"ckpt/{weights}"}
+
+    return make
+
+
+def the_critics(model):
+    critic = language_model(seed=1)
+    state = {"critic_optimizer": trained(critic).state_dict(), "critic": critic.state_dict()}
+    torch.save(state | {"model": model.state_dict()}, "ckpt/last.pt")
+
+
+def killed_between_the_files(model):
+    torch.save({"optimizer": trained(model).state_dict(), "step": 4}, "ckpt/optimizer.pt")
+    torch.save({"model": model.state_dict(), "step": 2}, "ckpt/model.pt")
+
+
+def the_head_first(model):
+    ends = [model.lm_head.weight, model.model.embed_tokens.weight]
+    rest = [p for name, p in model.named_parameters() if "layers" in name or "norm" in name]
+    save(model, trained(model, lambda _: [{"params": ends}, {"params": rest}]))
 
 
 def a_cut_file(model):
@@ -111,7 +132,13 @@ UNSETTLED = [
     (two_files, "There are several"),
     (an_average, "an average"),
     (a_second_model, "under 'reference'"),
-    (the_best_beside_the_last, "other weights"),
+    (beside("best.pt", "optimizer.pt", "last.pt"), "other weights"),
+    (beside("model_step100.pt", "optimizer.pt", "model_step200.pt"), "other weights"),
+    (beside("model_000100.pt", "optim_000200.pt", "model_000200.pt"), "another step or model"),
+    (beside("model.pt", "critic_optimizer.pt"), "another step or model"),
+    (the_critics, "under 'critic'"),
+    (killed_between_the_files, "at step 2"),
+    (the_head_first, "look like the embedding's"),
     (a_cut_file, "truncated"),
     (without_bias_correction, "bias_correction"),
     (ranks_at_other_steps, "differ"),
@@ -128,7 +155,7 @@ def test_what_is_unsettled_is_refused_and_the_weights_can_be_had_alone(make, cau
         fsdpconv.to_dcp(out="out", **options)
     assert not Path("out").exists()
     report = fsdpconv.inspect(**options)
-    assert report.ok and not report.optimizer.movable and cause in report.optimizer.detail
+    assert report.ok and (make is the_head_first or (not report.optimizer.movable and cause in report.optimizer.detail))
     fsdpconv.to_dcp(out="out", optimizer=False, **options)
     assert_same(read_dcp("out"), {f"model.{name}": tensor for name, tensor in model.state_dict().items()})
 

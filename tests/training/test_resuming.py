@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,7 +17,7 @@ from torch.distributed.fsdp import ShardingStrategy, StateDictType, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import fsdpconv
-from tests.support.common import IDS, assert_same, language_model, on_gloo, save_config, save_dcp
+from tests.support.common import IDS, assert_same, language_model, load_without, on_gloo, save_config, save_dcp
 from tests.support.families import FAMILIES
 from tests.support.training import (
     adam,
@@ -201,14 +202,32 @@ def test_names_in_the_groups_settle_any_order():
     assert_goes_on(model, optimizer, amsgrad=True)
 
 
-def test_each_step_in_a_folder_has_its_own_optimizer():
-    optimizer = adam(model := llama())
-    later = trained(other := language_model(hidden_size=20, intermediate_size=23, seed=4))
-    step(model, optimizer, 0, 1)
-    for number, (weights, state) in {20: (model, optimizer), 30: (other, later)}.items():
-        torch.save(weights.state_dict(), f"ckpt/model_{number}.pt")
-        torch.save(state.state_dict(), f"ckpt/optimizer_{number}.pt")
-    move("ckpt/model_20.pt")
+@pytest.mark.parametrize(("own", "other"), [(20, 30), ("step020", "step200"), ("best", "last")])
+def test_each_step_in_a_folder_has_its_own_optimizer(own, other):
+    optimizer = trained(model := llama())
+    later = language_model(hidden_size=20, intermediate_size=23, seed=4)
+    for label, (weights, state) in {own: (model, optimizer), other: (later, trained(later))}.items():
+        torch.save(weights.state_dict(), f"ckpt/model_{label}.pt")
+        torch.save(state.state_dict(), f"ckpt/optimizer_{label}.pt")
+    move(f"ckpt/model_{own}.pt")
+    assert_goes_on(model, optimizer)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "optimizer.state", "model.pt.optim", "optim/state.pt"])
+def test_an_optimizers_file_may_have_any_ending(name):
+    optimizer = trained(model := llama())
+    os.mkdir("ckpt/optim")
+    torch.save(model.state_dict(), "ckpt/model.pt")
+    torch.save(optimizer.state_dict(), f"ckpt/{name}")
+    move("ckpt/model.pt")
+    assert_goes_on(model, optimizer)
+
+
+def test_safetensors_under_their_stored_names():
+    optimizer = trained(model := llama(tie_word_embeddings=True))
+    model.save_pretrained("ckpt")
+    torch.save(optimizer.state_dict(), "ckpt/optimizer.pt")
+    move(names="stored")
     assert_goes_on(model, optimizer)
 
 
@@ -239,11 +258,34 @@ def test_accelerate_gets_the_files_of_the_step_and_no_others():
     settings = {"max_steps": 3, "save_steps": 2, "weight_decay": 0.1, "use_cpu": True, "disable_tqdm": True}
     data = [{"input_ids": IDS[0], "labels": IDS[0]}] * 8
     transformers.Trainer(llama(), transformers.TrainingArguments("run", **settings), train_dataset=data).train()
+    torch.save({"count": 3}, "run/checkpoint-2/custom_checkpoint_0.pkl")
     result = fsdpconv.to_dcp("run", "out", for_="accelerate", step=2)
     assert "resume_from_checkpoint" in result.verdict
-    for name in ("trainer_state.json", "scheduler.pt"):
+    for name in ("trainer_state.json", "scheduler.pt", "custom_checkpoint_0.pkl"):
         assert Path("out", name).read_bytes() == Path("run/checkpoint-2", name).read_bytes()
     assert {"optimizer_0", "pytorch_model_fsdp_0"} < set(os.listdir("out")) and not list(Path("out").glob("*.bin"))
     os.remove("run/checkpoint-2/scheduler.pt")
     result = fsdpconv.to_dcp("run", "out", for_="accelerate", step=2, overwrite=True)
     assert "skips the optimizer" in result.warnings[-1] and not Path("out/scheduler.pt").exists()
+
+
+def test_the_trainers_empty_group_is_put_back(copy_case):
+    copy_case("zero-2-fp32-buffers")
+    for path in Path("ckpt").rglob("*optim_states.pt"):  # As if the second group had been empty, and so been dropped.
+        saved = load_without("deepspeed", path)
+        groups = saved["optimizer_state_dict"]["base_optimizer_state"]["param_groups"]
+        groups[:] = [groups[0] | {"params": [0, 1]}]
+        keep = ("base_optimizer_state", "single_partition_of_fp32_groups", "partition_count", "group_paddings")
+        torch.save({"optimizer_state_dict": {key: saved["optimizer_state_dict"][key] for key in keep}}, path)
+    os.rename("ckpt", "checkpoint-1")
+    Path("checkpoint-1/trainer_state.json").write_text("{}")
+    one, two = (torch.optim.SGD([{"params": [torch.ones(1)]} for _ in range(count)], 0.1) for count in (1, 2))
+    torch.save(transformers.get_linear_schedule_with_warmup(one, 0, 10).state_dict(), "checkpoint-1/scheduler.pt")
+    fsdpconv.to_dcp("checkpoint-1", "out", for_="accelerate", model="model")
+    dcp.load(state := {"optimizer": {"param_groups": None}}, checkpoint_id="out/optimizer_0", no_dist=True)
+    assert [len(group["params"]) for group in state["optimizer"]["param_groups"]] == [13, 0]
+    (schedule := transformers.get_linear_schedule_with_warmup(two, 0, 10)).load_state_dict(
+        torch.load("out/scheduler.pt")
+    )
+    schedule.step()
+    assert schedule.get_last_lr() == pytest.approx([0.09, 0.09])

@@ -20,7 +20,7 @@ from fsdpconv.tensors.lazy import LazyTensor, Shape, Unreadable
 from fsdpconv.text import rank_list, some
 
 _SAVE_EVERY_RANK = "Every rank must save a file of its own, or all must call torch.distributed.checkpoint.save."
-_STEP_KEYS = ("step", "steps", "global_step", "iteration", "iter_num", "epoch", "num_updates")
+STEP_KEYS = ("step", "steps", "global_step", "iteration", "iter_num", "epoch", "num_updates")
 
 
 def load_each(places: list[Place], load: Callable[[Place], RankFile]) -> tuple[list[RankFile], list[Error]]:
@@ -204,7 +204,7 @@ def _incomplete(files: list[RankFile], absent: set[int], world: int) -> Error:
 
 def _mixed_steps(checkpoint: Checkpoint) -> list[Error]:
     for path, value in checkpoint.values.items():
-        if path and path[-1] in _STEP_KEYS and len(path) <= 2:
+        if path and path[-1] in STEP_KEYS and len(path) <= 2:
             steps = [load() for load in value.loaders]
             if all(type(step) is int for step in steps) and len(set(steps)) > 1:
                 files = checkpoint.rank_files.values()

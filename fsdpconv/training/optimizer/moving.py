@@ -1,7 +1,7 @@
 """Puts an optimizer's state under the names of the result, or refuses. Wrong moments would train on unnoticed."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError, DamagedError, Error, UnsupportedError, parsing
 from fsdpconv.job import Job
+from fsdpconv.model import roles
 from fsdpconv.pipeline.damage.integrity import disagreements
 from fsdpconv.pipeline.results import Result
 from fsdpconv.storage.base import Place
@@ -25,6 +26,7 @@ from fsdpconv.training.optimizer.owners import Owners
 from fsdpconv.training.optimizer.saved import Group, Key, Saved, agreed, read_saved
 from fsdpconv.weights import Kind
 
+_SAMPLED_ROWS = 64
 _SHOWN_SETTINGS = ("lr", "weight_decay", "betas", "eps")
 
 
@@ -61,7 +63,8 @@ def move_optimizer(result: Result, model: InMemory, job: Job) -> Optimizer | Non
 def moved(found: Found, result: Result, model: InMemory, job: Job) -> Optimizer:
     """For a job that reads no weights, it only works out that they can be moved, and their tensors are not for use."""
     if result.resolved.lora and result.kind is not Kind.PEFT_STATE:
-        raise UnsupportedError("It is that of a LoRA adapter, and fits only the tensors that --lora keep writes.")
+        way = ", and fits only the tensors that --lora keep writes" * result.resolved.lora.tensors.holds_base
+        raise UnsupportedError(f"It is that of a LoRA adapter{way}.")
     saved = read_saved(found)
     if job.reads_weights:
         saved = saved._replace(moments={k: {f: built(t) for f, t in own.items()} for k, own in saved.moments.items()})
@@ -105,11 +108,29 @@ def _named(saved: Saved, owners: Owners, found: Found, job: Job) -> tuple[Saved,
         return saved, {key: owners.trained_name(str(key)) for key in keys}, ""
     parameters = owners.parameters()
     if not job.flat_units and (names := assign(saved, {name: t.shape for name, t in parameters.items()})):
+        if job.reads_weights:
+            _refuse_swapped_head(saved, names)
         return saved, names, " It has no names, so each group was taken to list its parameters in the model's order."
     if cut := units.by_parameter(saved, parameters, found.checkpoint, job):
         wrapping = "" if job.flat_units else " Its flat moments fit a unit for each layer, and were cut by those."
         return cut, {key: str(key) for group in cut.groups for key in group.members}, wrapping
     raise AmbiguousError("It only numbers its parameters, and their shapes do not fit the model's.")
+
+
+def _refuse_swapped_head(saved: Saved, names: dict[Key, str]) -> None:
+    """A group that is written by hand may have the head first. Every row of a head gets gradients, but of an embedding
+    only those of the tokens that were seen.
+    """
+
+    def unseen_rows(is_wanted: Callable[[str], bool]) -> list[int]:
+        tables = [own["exp_avg_sq"] for key, own in saved.moments.items() if is_wanted(names[key])]
+        starts = [range(0, t.numel, t.numel // t.shape[0] * -(-t.shape[0] // _SAMPLED_ROWS)) for t in tables if t.numel]
+        return [
+            sum(not any(table.read(start, 1)) for start in rows) for table, rows in zip(tables, starts, strict=False)
+        ]
+
+    if len(saved.groups) > 1 and any(unseen_rows(roles.is_head)) and unseen_rows(roles.is_embedding) == [0]:
+        raise AmbiguousError("It only numbers its parameters, and the head's moments look like the embedding's.")
 
 
 def _step(key: Key, group: Group, saved: Saved, found: Found) -> float:

@@ -21,7 +21,7 @@ class Owners:
         self._result, self._model, self._may_lack = result, model, job.options.selects
         self._homes: dict[str, set[str]] = defaultdict(set)
         # save_pretrained renames the weights and sorts them, but the optimizer had them as the class holds them.
-        self._is_by_class = job.checkpoint.published and _is_held_as_trained(result)
+        self._is_by_class = job.checkpoint.published and _is_held_as_trained(result, model)
         self.is_ordered = self._is_by_class or job.checkpoint.ordered
         self._trained: Tensors = model.weights.tensors if self._is_by_class else result.stored[0]
         self.is_ordered &= not (self._is_by_class and self._may_lack)
@@ -85,10 +85,14 @@ class Owners:
         return moved[home]
 
 
-def _is_held_as_trained(result: Result) -> bool:
+def _is_held_as_trained(result: Result, model: InMemory) -> bool:
     """Whether the installed transformers has the parameters that the run's had, in the same order."""
     match, config, resolved = result.resolved.match, result.config, result.resolved
     if not (match and config) or isinstance(match.source, BaseHeaders) or resolved.stored_naming.is_a_trainers:
         return False
     is_from_5 = config.beside_checkpoint and str(config.original.get("transformers_version")).startswith("5.")
-    return resolved.naming is PUBLISHED and (is_from_5 or not is_reordered(config.model_type))
+    if resolved.naming is not PUBLISHED:  # --names stored
+        return (
+            not is_reordered(config.model_type) and model.weights.tensors.keys() <= match.architecture.parameters.keys()
+        )
+    return is_from_5 or not is_reordered(config.model_type)

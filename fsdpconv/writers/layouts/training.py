@@ -10,6 +10,7 @@ from fsdpconv.model.assets.collection import is_asset
 from fsdpconv.readers.dcp.format import METADATA, OWN_DATA_FILE
 from fsdpconv.storage.base import Place
 from fsdpconv.training import targets
+from fsdpconv.training.progress import PROGRESS_FILE
 from fsdpconv.training.targets import Resumable
 from fsdpconv.writers.layouts.dcp_files import dcp_files
 from fsdpconv.writers.layouts.folder import copies, refuse_base
@@ -33,7 +34,7 @@ def plan_training(result: Resumable, job: Job, max_shard_size: int, out: Place, 
     refuse_base(out, job)
     is_ours = targets.MODEL_FOLDER in existing
     for name in existing:
-        if _OF_A_RUN.fullmatch(name) or (name in targets.TRAINER_FILES and not is_ours):
+        if _OF_A_RUN.fullmatch(name) or (PROGRESS_FILE.fullmatch(name) and not is_ours):
             raise OutputError(
                 f"OUT is {out}, a trainer's folder with {name}. Did you forget OUT? Name a new folder last."
             )
@@ -50,5 +51,5 @@ def _saved(value: object) -> bytes:
 
 def _is_replaced(name: str) -> bool:
     is_data = OWN_DATA_FILE.fullmatch(name.rpartition("/")[2]) is not None
-    is_beside = name in (*_ENTRY_POINTS, *targets.TRAINER_FILES, *targets.MEGATRON_FILES)
+    is_beside = name in (*_ENTRY_POINTS, *targets.MEGATRON_FILES) or bool(PROGRESS_FILE.fullmatch(name))
     return is_data or is_beside or is_weight_file(name) or is_asset(name)
