@@ -67,6 +67,14 @@ class KeyMapping:
     """The tensors as the class would hold them. Only their shapes are real."""
     unknown: list[str]
     """The names, without the prefix, that are none of the class's."""
+    rules_used: Collection[int]
+    """By their places in `order`."""
+
+    def is_as_in(self, target: Choice) -> bool:
+        """Whether `naming` would change nothing."""
+        forms, used = self.known_keys.forms, (self.order[place] for place in self.rules_used)
+        is_alike = all(form == target.get(number, forms[number].published) for number, form in used)
+        return is_alike and not (self.prefix.rules or self.legacy or self.unknown)
 
     def naming(self, target: Choice, *, modernise: bool = False) -> Naming:
         """The rules from these names to the `target` forms, or else the usual published ones."""
@@ -90,7 +98,7 @@ def map_keys(tensors: Tensors, known_keys: KnownKeys, wrapper: str, *, saved_by_
     last = Table([form.rule_to(known_keys.forms[number].memory) for number, form in order]).translate(modern.tensors)
     used = dict(order[position] for position in sorted(last.rules_used, reverse=True))
     unknown = [name for name in last.unmatched if name not in architecture.parameters]
-    return KeyMapping(known_keys, prefix, order, used, legacy, modern.followed_by(last), unknown)
+    return KeyMapping(known_keys, prefix, order, used, legacy, modern.followed_by(last), unknown, last.rules_used)
 
 
 def map_published_keys(tensors: Tensors, known_keys: KnownKeys) -> KeyMapping:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 _EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings|backbone\.embeddings)\.weight$"
@@ -17,20 +18,30 @@ _BUFFER = re.compile(
 _LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.([0-9]{1,9})\.")
 
 
+def _ends_as(pattern: re.Pattern[str], name: str) -> bool:
+    """No match has over three steps, and a search from each of a name's letters is slow."""
+    return _matches(pattern, tuple(name.rsplit(".", 3)[-3:]))
+
+
+@lru_cache(1 << 12)
+def _matches(pattern: re.Pattern[str], steps: tuple[str, ...]) -> bool:
+    return pattern.search(".".join(steps)) is not None
+
+
 def is_language_part(name: str) -> bool:
     return not _OTHER_MODALITY.search(name.replace("encoder", "").replace("decoder", ""))
 
 
 def is_embedding(name: str) -> bool:
-    return _EMBEDDING.search(name) is not None and is_language_part(name)
+    return _ends_as(_EMBEDDING, name) and is_language_part(name)
 
 
 def is_head(name: str) -> bool:
-    return _HEAD.search(name) is not None and is_language_part(name) and not _LAYER.search(name)
+    return _ends_as(_HEAD, name) and is_language_part(name) and not _LAYER.search(name)
 
 
 def is_buffer(name: str) -> bool:
-    return _BUFFER.search(name) is not None
+    return _ends_as(_BUFFER, name)
 
 
 def is_statistic(name: str) -> bool:

@@ -10,7 +10,7 @@ from fsdpconv import limits
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import concatenate
 from fsdpconv.tensors.computed import Shifted, Zeros
-from fsdpconv.tensors.lazy import LazyTensor, Shape
+from fsdpconv.tensors.lazy import LazyTensor, MetaTensor, Shape
 
 
 class Position(NamedTuple):
@@ -170,6 +170,8 @@ class Stack(NamedTuple):
         shape = members[0].shape
         _require(all(tensor.shape == shape for tensor in members))
         axis = self.axis % (len(shape) + 1)
+        if all(type(tensor) is MetaTensor and tensor.dtype is members[0].dtype for tensor in members):
+            return MetaTensor(members[0].dtype, (*shape[:axis], len(members), *shape[axis:]))
         thin = (*shape[:axis], 1, *shape[axis:])
         return _joined([views.reshape(tensor, thin) for tensor in members], axis)
 

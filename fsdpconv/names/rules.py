@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fsdpconv.names.ops import Incomplete, Op, Operands, Position, ShapeMismatch, undone
-from fsdpconv.names.templates import Gaps, Template, folded
+from fsdpconv.names.templates import Gaps, Template, split
 from fsdpconv.readers.wrappers import name_clash
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
@@ -91,33 +91,50 @@ class _Match(NamedTuple):
     position: Position
 
 
+class _Candidate(NamedTuple):
+    rule: int
+    slot: int
+    template: Template
+    shared: list[str]
+    series: list[str]
+
+
 class Table:
     """Rules in order. The first that is for a name takes it, and nothing goes through two."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
         self._templates: dict[str, Template] = {}
-        self._by_folded: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._by_words: dict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
         self._with_wildcard: list[tuple[int, int]] = []
+        self._candidates: dict[tuple[str, ...], list[_Candidate]] = {}
         for number, each in enumerate(rules):
             for slot, text in enumerate(each.before):
-                template = self._template(text)
-                index = self._with_wildcard if template.has_wildcard else self._by_folded[folded(text)]
-                index.append((number, slot))
+                is_wild = ".*." in f".{text}."
+                (self._with_wildcard if is_wild else self._by_words[tuple(split(text)[::2])]).append((number, slot))
 
     def _template(self, text: str) -> Template:
         if text not in self._templates:
             self._templates[text] = Template(text)
         return self._templates[text]
 
+    def _candidate(self, number: int, slot: int) -> _Candidate:
+        before = self._template(self.rules[number].before[slot])
+        kept = self._template(self.rules[number].after[0]).numbers
+        series = [gap for gap in before.numbers if gap not in kept]
+        shared = sorted({*before.numbers, *"*" * before.has_wildcard} - set(series))
+        return _Candidate(number, slot, before, shared, series)
+
     def _match(self, name: str) -> _Match | None:
-        for number, slot in sorted([*self._by_folded.get(folded(name), ()), *self._with_wildcard]):
-            template = self._template(self.rules[number].before[slot])
-            gaps = template.match(name)
-            if gaps is not None:
-                kept = self._template(self.rules[number].after[0]).numbers
-                series = tuple(int(gaps.pop(gap)) for gap in template.numbers if gap not in kept)
-                return _Match(number, tuple(sorted(gaps.items())), Position(slot, series))
+        """A large mixture has a million names, but few that differ in more than their numbers."""
+        parts = split(name)
+        if (candidates := self._candidates.get(words := tuple(parts[::2]))) is None:
+            places = sorted([*self._by_words.get(words, ()), *self._with_wildcard])
+            candidates = self._candidates[words] = [self._candidate(*place) for place in places]
+        for number, slot, template, shared, series in candidates:
+            if (gaps := template.match(name) if template.has_wildcard else template.match_numbers(parts)) is not None:
+                position = Position(slot, tuple([int(gaps[gap]) for gap in series]) if series else ())
+                return _Match(number, tuple([(gap, gaps[gap]) for gap in shared]), position)
         return None
 
     def rules_for(self, names: Iterable[str]) -> list[Rule]:
@@ -145,6 +162,10 @@ class Table:
 
     def _apply(self, each: Rule, gaps: Gaps, batch: dict[Position, str], tensors: Tensors, result: Translation) -> None:
         names = tuple(batch.values())
+        if not each.ops and each.before == each.after:
+            for name in names:
+                result.add(name, tensors[name])
+            return
         operands: Operands = {position: tensors[name] for position, name in batch.items()}
         try:
             for op in each.ops:

@@ -5,13 +5,17 @@
 """
 
 import re
+from functools import lru_cache
 
 Gaps = dict[str, str]
 _ANY = "*"
 _WILDCARD = (_ANY, "", "")
-_NUMBER = re.compile(r"[0-9]+|\{\w+\}")
+_NUMBER = re.compile(r"([0-9]+|\{\w+\})")
+split = _NUMBER.split
+"""A name or template as its words and its numbers in turn."""
 
 
+@lru_cache(1 << 14)
 def folded(name: str) -> str:
     """A name or template with every number masked. A model has many names, but few of these."""
     return _NUMBER.sub("#", name)
@@ -25,6 +29,21 @@ class Template:
         self.numbers = [gap for _, gap, _ in self._steps if gap]
         """The names of the numbered gaps, in order."""
         self.has_wildcard = _WILDCARD in self._steps
+        numbered = list(enumerate(split(text)))[1::2]
+        self._gaps = [(place, part[1:-1]) for place, part in numbered if part[0] == "{"]
+        self._fixed = [(place, part) for place, part in numbered if part[0] != "{"]
+
+    def match_numbers(self, parts: list[str]) -> Gaps | None:
+        """As `match`, for a `split` name that is known to have the same words."""
+        for place, number in self._fixed:
+            if parts[place] != number:
+                return None
+        gaps = {}
+        for place, gap in self._gaps:
+            if not (number := parts[place]).isdigit():
+                return None
+            gaps[gap] = number
+        return gaps
 
     def match(self, name: str) -> Gaps | None:
         steps = name.split(".")

@@ -72,7 +72,9 @@ def resolve(weights: Weights, job: Job) -> tuple[Weights, Resolved]:
 
     resolved = Resolved(match, given_config=weights.config, naming=naming, stored_naming=naming, lora=lora)
     if options.names == "hub":
-        weights = _published(weights, naming, match, job)
+        # A large mixture is slow to rename, even into the names that it has.
+        if not (match and stored_naming is PUBLISHED and not side and match.keys.is_as_in(match.published_forms)):
+            weights = _published(weights, naming, match, job)
         patterns.publish_left_out(naming)
         resolved = replace(resolved, naming=PUBLISHED)
     if fills:

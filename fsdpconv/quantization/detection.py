@@ -23,7 +23,7 @@ def is_quantization_state(name: str) -> bool:
 
 
 def quantized_modules(tensors: Tensors) -> set[str]:
-    return {match[1] for name in tensors if (match := _STATE.match(name))}
+    return {match[1] for name in tensors if not name.endswith(".weight") and (match := _STATE.match(name))}
 
 
 def quantized(tensors: Tensors) -> set[str]:
@@ -65,6 +65,8 @@ def modules_with_codes(tensors: Tensors, *, is_stated: bool) -> set[str]:
     will do, since the scheme may be unknown to us, or keep plain weights until it is served.
     """
     scaled = quantized_modules(tensors)
+    if not (scaled or is_stated):
+        return set()
     coded = {module_of(name) for name, tensor in tensors.items() if _holds_codes(tensor) and not roles.is_buffer(name)}
     columns = {module_of(name) for name in quantized(tensors) if name.endswith(".weight") and _is_column(tensors[name])}
     if is_stated:

@@ -17,7 +17,8 @@ _DDP = "module."
 
 
 def strip_wrappers(name: str) -> str:
-    return ".".join([step for step in name.split(".") if step not in _WRAPPERS]) if "_" in name else name
+    is_wrapped = name.startswith("_") or "._" in name
+    return ".".join([step for step in name.split(".") if step not in _WRAPPERS]) if is_wrapped else name
 
 
 def ddp_prefix(names: Iterable[str]) -> str:

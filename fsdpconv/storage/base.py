@@ -46,6 +46,10 @@ class File(ABC):
         """The file as a Python stream, for libraries that want one."""
         return cast(BinaryIO, _Stream(self))
 
+    def descriptor(self) -> int:
+        """One that stays open until the job's files are closed, or -1."""
+        return -1
+
     def browsing(self) -> AbstractContextManager[None]:
         """For a block that makes many small reads close together, as parsing does."""
         return nullcontext()

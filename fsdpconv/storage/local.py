@@ -63,6 +63,14 @@ class LocalFile(SourceFile):
         except OSError as error:
             raise _unreadable(self.label, error) from error
 
+    def descriptor(self) -> int:
+        try:
+            if self._descriptor < 0 and (opened := self._open()) != self._descriptor:
+                os.close(opened)
+        except OSError as error:
+            raise _unreadable(self.label, error) from error
+        return self._descriptor
+
     def _read_some(self, descriptor: int, offset: int, out: memoryview) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(descriptor, [out if len(out) <= _LARGEST_READ else out[:_LARGEST_READ]], offset)

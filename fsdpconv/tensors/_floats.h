@@ -1,4 +1,4 @@
-/* Loading, rounding and storing floats, for _kernels.c and _quantization.c. */
+/* Loading, rounding and storing floats, and what else the C files share. */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -16,7 +16,7 @@ enum { FLOAT32, FLOAT16, BFLOAT16 };
 #define INFINITY_32 0x7F800000u
 
 extern int may_use_avx2;
-extern PyMethodDef quantization_methods[];
+extern PyMethodDef quantization_methods[], chunk_methods[];
 
 /* One value at a time. Every cast goes by way of float32's bits, and every NaN that is rounded becomes the same one. */
 

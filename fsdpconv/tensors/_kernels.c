@@ -279,5 +279,6 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", may_use_avx2 ? "AVX2" : "portable C") < 0)
         Py_CLEAR(module);
     if (module && PyModule_AddFunctions(module, quantization_methods) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddFunctions(module, chunk_methods) < 0) Py_CLEAR(module);
     return module;
 }

@@ -45,6 +45,13 @@ class Assembled(LazyTensor):
         is_small = self.nbytes <= SMALL_CHUNK * len(self.pieces)
         return is_small and all(isinstance(piece.tensor, Leaf) for piece in self.pieces)
 
+    def piece_shapes(self) -> set[Shape]:
+        return {piece.tensor.shape for piece in self.pieces}
+
+    def is_checked(self) -> bool:
+        """Whether it has checked the CRCs of all its pieces itself."""
+        return False
+
     def _in_order(self) -> tuple[Sequence[LazyTensor], Sequence[int]]:
         """Tensors whose elements follow each other, and where each starts."""
         if self._runs is None:
@@ -64,6 +71,11 @@ class Assembled(LazyTensor):
             yield runs[index], first - starts[index], min(start + count, starts[index + 1]) - first
 
     def fill(self, start: int, out: memoryview) -> None:
+        self.fill_from_pieces(start, out)
+        if self.zeros is not None and out:
+            self.zeros.record(start, out, self.dtype)
+
+    def fill_from_pieces(self, start: int, out: memoryview) -> None:
         runs, starts = self._in_order()
         index, size = bisect_right(starts, start) - 1, self.dtype.size
         position, rest = start, out
@@ -72,8 +84,6 @@ class Assembled(LazyTensor):
             runs[index].fill(position - starts[index], rest[:length])
             index += 1
             position, rest = starts[index], rest[length:]
-        if self.zeros is not None and out:
-            self.zeros.record(start, out, self.dtype)
 
 
 def _runs(dtype: DType, shape: Shape, pieces: Sequence[Piece], axis: int) -> Iterator[LazyTensor]:
@@ -118,7 +128,7 @@ class Rows(Assembled):
         return self._in_order()[0]
 
 
-class _OnDemand(Sequence[_T]):
+class OnDemand(Sequence[_T]):
     def __init__(self, length: int, make: Callable[[int], _T]) -> None:
         self._indices, self._make = range(length), make
 
@@ -139,8 +149,8 @@ class Shares(Assembled):
     __slots__ = ("_flats",)
 
     def __init__(self, flats: Sequence[LazyTensor], start: int, count: int) -> None:
-        slices: Sequence[LazyTensor] = _OnDemand(len(flats), lambda rank: Slice(flats[rank], start, (count,)))
-        pieces = _OnDemand(len(flats), lambda rank: Piece((rank * count,), slices[rank], rank))
+        slices: Sequence[LazyTensor] = OnDemand(len(flats), lambda rank: Slice(flats[rank], start, (count,)))
+        pieces = OnDemand(len(flats), lambda rank: Piece((rank * count,), slices[rank], rank))
         super().__init__(flats[0].dtype, (len(flats) * count,), pieces)
         self._flats, self._runs = flats, (slices, range(0, self.numel + 1, count))
 

@@ -1,6 +1,7 @@
 """Element types, under the names that safetensors, torch and numpy give them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from fsdpconv.errors import UsageError
 
@@ -16,12 +17,12 @@ class DType:
     packs: int = 1
     """How many numbers one element holds. safetensors counts those in the last axis, and torch the elements."""
 
-    @property
+    @cached_property
     def castable(self) -> bool:
         """Whether this is a real float of 16 bits or more."""
         return self in (F64, F32, F16, BF16)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         """Whether it has a code for NaN."""
         return self.packs == 1 and ("float" in self.torch or "complex" in self.torch)

@@ -38,10 +38,11 @@ def map_fetching(
     reads: Callable[[_Task], Iterable[Stretch]],
     *,
     in_order: bool = False,
+    most: int | None = None,
 ) -> list[_Result]:
     """As `pool.map`. Unless `in_order`, tasks go in the order of their sources, so that neighbours share requests."""
     if not pool.is_remote:
-        return pool.map(work, tasks, most=1 if in_order else None)
+        return pool.map(work, tasks, 1 if in_order else most)
     needs = [set(_remote_ranges(reads(task))) for task in tasks]
     order = list(range(len(tasks)))
     if not in_order:

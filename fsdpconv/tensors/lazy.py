@@ -57,6 +57,10 @@ class LazyTensor:
         """The first element, from this one on, before which a fill can end without computing more than it gives."""
         return position
 
+    def reads_from_python(self) -> int:
+        """About how many calls it takes to read all of it."""
+        return len(self.inputs()) or 1
+
     def has_small_chunks(self) -> bool:
         """Whether its inputs are small stored chunks, which `fill` checks anyway and `spot_check` would read again."""
         return False
@@ -152,7 +156,7 @@ def reachable(
             seen.add(tensor)
             yield tensor
             if small_chunks or not tensor.has_small_chunks():
-                pending += tensor.inputs()[::-1]
+                pending += reversed(tensor.inputs())
 
 
 def spot_check(tensors: Iterable[LazyTensor], *, small_chunks: bool = True) -> None:

@@ -20,7 +20,7 @@ Consumer = Callable[[int, memoryview], None]
 """Takes a block's offset in the file, and its bytes. The buffer is used again once it returns."""
 
 _TASK_BYTES = 32 << 20
-_TINY_READ = 16 << 10
+_TINY_READ = 8 << 10
 _REMOTE_TASK_BYTES = 8 << 20
 
 
@@ -101,10 +101,10 @@ class Contents:
                 yield _Task(start, stop, min(block_size(hint), _TASK_BYTES))
                 start = stop
 
-    def has_tiny_reads(self) -> bool:
+    def useful_threads(self) -> int | None:
         """Threads that make only tiny local reads spend their time handing the interpreter's lock to each other."""
-        reads = sum(len(unscanned(segment).inputs()) or 1 for segment in self._segments)
-        return self._starts[-1] < reads * _TINY_READ
+        size = self._starts[-1] // (sum(unscanned(segment).reads_from_python() for segment in self._segments) or 1)
+        return 1 if size < _TINY_READ else 2 if size < 4 * _TINY_READ else None
 
 
 def stream(file: PlannedFile, consume: Consumer, pool: ThreadPool) -> None:
@@ -118,9 +118,9 @@ def stream(file: PlannedFile, consume: Consumer, pool: ThreadPool) -> None:
         for task in rough
         if (start := contents.boundary(task.start)) < (stop := contents.boundary(task.stop))
     ]
-    alone = file.in_order or (pool.chosen_by_default and not pool.is_remote and contents.has_tiny_reads())
+    most = contents.useful_threads() if pool.chosen_by_default and not pool.is_remote else None
     run = partial(_run, contents, consume, pool, threading.Lock())
-    map_fetching(pool, run, tasks, contents.reads, in_order=alone)
+    map_fetching(pool, run, tasks, contents.reads, in_order=file.in_order, most=most)
 
 
 class _Differs(Exception):

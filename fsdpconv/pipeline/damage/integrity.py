@@ -11,6 +11,7 @@ from fsdpconv.parallel import ThreadPool
 from fsdpconv.problems import Problem
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.storage.crc import CrcTracker, mismatch
+from fsdpconv.tensors.assembled import Assembled
 from fsdpconv.tensors.copies import Copies, CopyKind, copies_of
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, reachable
 from fsdpconv.tensors.stored import Leaf
@@ -30,7 +31,9 @@ def _named_nodes(tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
 def check_crcs(tensors: Tensors, crcs: CrcTracker, pool: ThreadPool) -> list[Problem]:
     """Check each storage behind the tensors, replicas too, unless reading their values has done so."""
     leaves: dict[object, Leaf] = {}
-    for node in reachable(tensors.values()):
+    small = reachable(tensors.values(), small_chunks=False)
+    checked: set[LazyTensor] = {node for node in small if isinstance(node, Assembled) and node.is_checked()}
+    for node in reachable(tensors.values(), checked):
         for _, leaf in copies_of(node):
             if isinstance(leaf, Leaf) and leaf.numel:
                 leaves.setdefault(leaf.extent(), leaf)

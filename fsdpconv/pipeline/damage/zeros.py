@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -40,11 +41,11 @@ def _is_table(name: str) -> bool:
     return "embed" in name or _is_by_token(name)
 
 
-def _sharded(tensor: LazyTensor) -> Assembled | None:
+def _whole(tensor: LazyTensor) -> Assembled | None:
     """The tensor itself, or the flat parameter that it is cut from."""
     if isinstance(tensor, Slice) and len(tensor.source.shape) == 1:
         tensor = tensor.source
-    return tensor if isinstance(tensor, Assembled) and len(tensor.pieces) > 1 else None
+    return tensor if isinstance(tensor, Assembled) else None
 
 
 def _last_cut_axis(shape: Shape, box: Shape) -> int:
@@ -52,19 +53,23 @@ def _last_cut_axis(shape: Shape, box: Shape) -> int:
     return max((axis for axis in range(len(shape)) if box[axis] != shape[axis]), default=0)
 
 
+@lru_cache(1024)
+def _run_length(shape: Shape, box: Shape) -> int:
+    return math.prod(box[_last_cut_axis(shape, box) :])
+
+
 def watch_shards(name: str, tensor: LazyTensor) -> None:
     """Have a stored tensor note its zeros, if it is a weight that several ranks hold."""
-    whole = _sharded(tensor)
-    if whole and whole.zeros is None and _is_weight(name, tensor):
-        boxes = {piece.tensor.shape for piece in whole.pieces}
-        shortest = min(math.prod(box[_last_cut_axis(whole.shape, box) :]) for box in boxes)
+    whole = _whole(tensor)
+    if whole and whole.zeros is None and len(whole.pieces) > 1 and _is_weight(name, tensor):
+        shortest = min(_run_length(whole.shape, box) for box in whole.piece_shapes())
         # A lone zero is common, and to keep every one would take memory. So shards of one column are not judged.
         whole.zeros = ZeroRuns(max(shortest, 2))
 
 
 def zero_shards(name: str, tensor: LazyTensor, token_count: Callable[[], int | None]) -> ZeroShards | None:
     """Once a stored tensor that was watched has been read. The number of tokens is slow to find out."""
-    whole = _sharded(tensor)
+    whole = _whole(tensor)
     zeros = whole.zeros if whole else None
     if whole is None or not zeros or not zeros.has_others or not _is_weight(name, tensor):
         return None

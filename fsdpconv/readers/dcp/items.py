@@ -1,10 +1,11 @@
 """Where each item lies in the data files. There can be millions, so they are kept in columns."""
 
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import count, repeat
+from itertools import count, groupby
+from operator import add
 from typing import Any
 
 from fsdpconv.containers.torch_tensors import naturals
@@ -19,17 +20,21 @@ class Items:
     """One metadata file's `storage_data`."""
 
     def __init__(self) -> None:
-        self._rows: dict[str, array[int]] = defaultdict(partial(array, "I"))
-        self._corners: list[Shape | None] = []
-        self._files: list[str] = []
-        self._offsets, self._lengths = array("q"), array("q")
-        self._transforms: list[tuple[str, ...]] = []
+        self.rows: dict[str, array[int]] = defaultdict(partial(array, "q"))
+        """Of each tensor's chunks, in the columns below."""
+        self.corners: list[Shape | None] = []
+        self.files, self.offsets, self.lengths = array("q"), array("q"), array("q")
+        self.file_names: list[str] = []
+        """What the numbers in `files` stand for."""
+        self.transforms: dict[int, tuple[str, ...]] = {}
+        """Of the rows that are compressed."""
+        self._file_numbers: dict[str, int] = {}
         self._shared: dict[Any, Any] = {}
         self.ends: dict[str, int] = {}
         """How long each file must be."""
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self.files)
 
     def add(self, index: Record, info: Record) -> None:
         name, corner, fields = str.__str__(index.state["fqn"]), index.state.get("offset"), info.state
@@ -50,20 +55,25 @@ class Items:
         lengths: Sequence[int],
         transforms: tuple[str, ...] = (),
     ) -> None:
-        rows, ends = self._rows, self.ends
-        for row, name, file, offset, length in zip(count(len(self)), names, files, offsets, lengths):
-            rows[name].append(row)
-            if offset + length >= ends.get(file, 0):
-                ends[file] = offset + length
-        self._corners += corners
-        self._files += files
-        self._offsets.extend(offsets)
-        self._lengths.extend(lengths)
-        self._transforms += repeat(transforms, len(files))
+        first = len(self)
+        deque(map(array.append, map(self.rows.__getitem__, names), count(first)), maxlen=0)  # A loop at C's speed.
+        self.corners += corners
+        self.offsets.extend(offsets)
+        self.lengths.extend(lengths)
+        for name, run in groupby(files):
+            if name not in self._file_numbers:
+                self._file_numbers[name] = len(self.file_names)
+                self.file_names.append(name)
+            start = len(self)
+            self.files += array("q", [self._file_numbers[name]]) * len(list(run))
+            ends = map(add, self.offsets[start : len(self)], self.lengths[start : len(self)])
+            self.ends[name] = max(self.ends.get(name, 0), max(ends))
+        if transforms:
+            self.transforms |= dict.fromkeys(range(first, len(self)), transforms)
+
+    def address(self, row: int) -> Address:
+        return self.file_names[self.files[row]], self.offsets[row], self.lengths[row], self.transforms.get(row, ())
 
     def of(self, name: str) -> dict[Shape | None, Address]:
         """By each chunk's offsets in the tensor. An item that is no tensor has none."""
-        return {
-            self._corners[row]: (self._files[row], self._offsets[row], self._lengths[row], self._transforms[row])
-            for row in self._rows.get(name, ())
-        }
+        return {self.corners[row]: self.address(row) for row in self.rows.get(name, ())}

@@ -1,8 +1,8 @@
 """A quicker and leaner way through a large `.metadata` than the general unpickler, which it gives way to when in doubt.
 
-It interprets the few opcodes that torch's metadata has, and makes the same records. It saves time in two places:
-tensors that are cut alike have entries of the same bytes, and so share one record; and the items of `storage_data`
-are matched by a regular expression, thousands at a time, and go straight into columns.
+It interprets the few opcodes that torch's metadata has, and makes the same records. It saves time in two ways.
+Tensors that are cut alike have entries of the same bytes, and so share one record. And regular expressions match the
+usual paths and the items of `storage_data`, which go straight into columns, thousands at a time.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ import pickle
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fsdpconv.containers.pickle_machine import Machine, Unusual, value_of
 from fsdpconv.containers.torch_tensors import naturals
@@ -24,6 +24,7 @@ from fsdpconv.storage.base import File
 
 _BATCH_BYTES = 1 << 18
 _READ_BYTES = 8 << 20
+_LITTLE: Literal["little"] = "little"
 _KEY_BYTES = 44
 _MOST_ENTRIES_A_KEY = 16
 _NOT_KEPT: list[Any] = []
@@ -38,6 +39,7 @@ _NAME = rb"\x8c.[^\x94]*+\x94"
 _CORNER = rb"%s\(?(?:K.|M..|J....)++[\x85-\x87t]\x94\x85\x94R\x94" % _RECALL
 _OBJECT = rb"\)\x81\x94\}\x94\("
 _ITEM = rb"(?:u\()?+%s" + _OBJECT + rb"%s(%s)%s(?:K.|M..|J....|N)%s(%s)ub%s" + _OBJECT + rb"%s(%s)%s%s%s%sub"
+_PATH = re.compile(rb"(%s|%s)(%s)(%s)\x86\x94" % (_RECALL, _NAME, _RECALL, _NAME), re.DOTALL)
 _LABELS = ("MetadataIndex", "fqn", "index", "offset", "_StorageInfo", "relative_path", "offset", "length")
 
 
@@ -82,7 +84,7 @@ def _item_pattern(labels: tuple[bytes, ...], name: bytes, corner: bytes) -> re.P
     """`labels` are the opcodes that recall the classes and the fields. At a mismatch, it matches all that is left."""
     index, fqn, number, offset, info, path, start, length = (re.escape(label) for label in labels)
     item = _ITEM % (index, fqn, name, number, offset, corner, info, path, _RECALL, start, _NUMBER, length, _NUMBER)
-    return re.compile(item + rb"|.+", re.DOTALL)
+    return re.compile(item + rb"|(.+)", re.DOTALL)
 
 
 @cache
@@ -93,7 +95,16 @@ def _any_item() -> re.Pattern[bytes]:
 
 
 def _numbers(codes: Sequence[bytes]) -> list[int]:
-    return [int.from_bytes(code, "little") for code in codes]
+    return list(map(int.from_bytes, codes, repeat(_LITTLE)))
+
+
+def _text(memo: list[Any], code: bytes) -> str:
+    """Of what `_NAME` or `_RECALL` has matched."""
+    if code[0] != pickle.SHORT_BINUNICODE[0]:
+        return str.__str__(memo[int.from_bytes(code[1:], "little")])
+    if code[1] != len(code) - 3:
+        raise Unusual
+    return code[2:-1].decode()
 
 
 class _Decoded(dict[bytes, Any]):
@@ -116,7 +127,7 @@ class _Scanner(Machine):
         self._new_entry: tuple[int, int] | None = None
         """Where the entry that is being interpreted began, in the data and in the memo."""
         memo = self.memo  # The functions must not refer to this object, or it would outlive its use.
-        self._texts = _Decoded(lambda code: str.__str__(value_of(code, memo)))
+        self._texts = _Decoded(partial(_text, memo))
         self._corners = _Decoded(lambda code: naturals(value_of(code, memo)))
 
     def fields(self) -> dict[str, Any]:
@@ -141,6 +152,15 @@ class _Scanner(Machine):
             self._keep_items(first)
         super().set_items(count and len(self.stack) - first)
 
+    def make_tuple(self, count: int | None) -> None:
+        """After a path that was not matched, the next ones may be."""
+        super().make_tuple(count)
+        is_path = len(self.marks) == 2 and self.stack[self.marks[1] - 2] == "planner_data"
+        if is_path and self.data[self.position] == pickle.MEMOIZE[0]:
+            self.memo.append(self.stack[-1])
+            self.position += 1
+            self._take_short_cut()
+
     def _take_short_cut(self) -> None:
         if len(self.marks) == 2 and (len(self.stack) - self.marks[1]) % 2 == 0:
             field = self.stack[self.marks[1] - 2]
@@ -150,6 +170,17 @@ class _Scanner(Machine):
                 self._keep_items(self.marks[1])
                 while self._match_items():
                     pass
+            elif field == "planner_data":
+                self._match_paths()
+
+    def _match_paths(self) -> None:
+        """Those that lead through one dict, such as `model`, to a tensor."""
+        memo = self.memo
+        while match := _PATH.match(self.data, self.position):
+            name, outer, inner = map(partial(_text, memo), match.groups())
+            self.stack += name, (path := (outer, inner))
+            memo += (name, inner, path) if match[1][0] == pickle.SHORT_BINUNICODE[0] else (inner, path)
+            self.position = match.end()
 
     def _repeat_entries(self) -> None:
         data = self.data
@@ -196,11 +227,10 @@ class _Scanner(Machine):
             return False
         has_name, has_corner = sample[3].startswith(pickle.SHORT_BINUNICODE), len(sample[6]) > len(b"j....")
         pattern = _item_pattern(labels, _NAME if has_name else _RECALL, _CORNER if has_corner else _RECALL)
-        matches = list(pattern.finditer(self.data, self.position, self.position + _BATCH_BYTES))
-        if matches[-1][1] is None:
-            matches.pop()
-        self.position = matches[-1].end()
-        self._take_items(*zip(*map(re.Match.groups, matches), strict=True), has_name=has_name, has_corner=has_corner)
+        stop = min(self.position + _BATCH_BYTES, len(self.data))
+        matches = pattern.findall(self.data, self.position, stop)
+        self.position = stop - len(matches.pop()[-1]) if matches[-1][-1] else stop
+        self._take_items(*zip(*matches, strict=True), has_name=has_name, has_corner=has_corner)
         return True
 
     def _take_items(self, *columns: Sequence[bytes], has_name: bool, has_corner: bool) -> None:

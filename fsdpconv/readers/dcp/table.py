@@ -1,6 +1,7 @@
 """The table of contents in `.metadata`, from torch 1.13 on."""
 
 import math
+from array import array
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Position, Value, do
 from fsdpconv.readers.dcp.chunks import ChunkHeaders, CompressedChunk, SafetensorsChunk, ZipChunk, open_item
 from fsdpconv.readers.dcp.files import DcpFiles, rank_of
 from fsdpconv.readers.dcp.items import Address, Items
+from fsdpconv.readers.dcp.small_chunks import LARGEST_CHUNK, Cut, SmallChunks, Source
 from fsdpconv.readers.pickles.tree import plain_value
 from fsdpconv.storage.base import File
 from fsdpconv.tensors.assembled import Piece, Rows, are_whole_rows, assemble
@@ -33,8 +35,8 @@ class _Description(NamedTuple):
     shape: Shape
     boxes: list[Box]
     items: Items
-    starts: list[int] | None
-    """If the boxes are whole rows in order: the element at which each begins, and then the end."""
+    cut: Cut | None
+    """If the boxes are whole rows in order."""
 
 
 class Table:
@@ -49,6 +51,9 @@ class Table:
         self._shapes: dict[Shape, Shape] = {}
         self._opened: dict[str, tuple[File | None, int | None]] = {}
         self._faults: dict[str, Error] = {}
+        self._sources: dict[Items, Source] = {}
+        self._is_plain = False
+        """Whether the data files are all there, whole and local."""
         self.ends: dict[str, int] = {}
         self.overgrown: list[str] = []
         """The files that are longer than the metadata says."""
@@ -84,7 +89,7 @@ class Table:
         boxes = [(self._shared(each.state["offsets"]), self._shared(each.state["sizes"])) for each in entry["chunks"]]
         shape, boxes = self._shared(entry["size"]), [box for box in boxes if 0 not in box[1]]
         starts = [0, *accumulate(math.prod(sizes) for _, sizes in boxes)] if are_whole_rows(shape, boxes) else None
-        return _Description(dtype, shape, boxes, items, starts)
+        return _Description(dtype, shape, boxes, items, Cut.of(boxes, starts) if starts else None)
 
     def _add_tensor(self, name: str, added: tuple[_Description]) -> None:
         known = self._described.get(name, ())
@@ -147,6 +152,7 @@ class Table:
         for name, (file, _) in self._opened.items():
             if file and file.size < self.ends[name]:
                 self._faults[name] = self._files.too_short(file, self.ends[name])
+        self._is_plain = not self._faults and not any(file and file.remote for file, _ in self._opened.values())
 
     def _deferred(self, name: str) -> LazyTensor:
         first = self._described[name][0]
@@ -157,6 +163,8 @@ class Table:
 
     def _tensor(self, name: str, dtype: DType, shape: Shape) -> LazyTensor:
         pieces, descriptions = [], self._described[name]
+        if len(descriptions) == 1 and (small := self._small_chunks(name, dtype, descriptions[0])):
+            return small
         for description in descriptions:
             addresses = description.items.of(name)
             for corner, sizes in description.boxes:
@@ -167,10 +175,29 @@ class Table:
                 if file is None or (file_name in self._faults and offset + length > file.size):
                     return Unreadable(dtype, shape, self._faults[file_name])
                 pieces.append(Piece(corner, self._chunk(name, dtype, corner, sizes, file, address), rank))
-        if len(descriptions) == 1 and description.starts and len(pieces) == len(description.boxes):
-            return Rows(dtype, shape, pieces, description.starts)
+        if len(descriptions) == 1 and description.cut and len(pieces) == len(description.boxes):
+            return Rows(dtype, shape, pieces, description.cut.starts)
         with parsing(self.label):
             return assemble(name, dtype, shape, merge_replicas(pieces, shape), _INCOMPLETE)
+
+    def _small_chunks(self, name: str, dtype: DType, description: _Description) -> SmallChunks | None:
+        _, shape, boxes, items, cut = description
+        if (
+            not (cut and boxes and self._is_plain)
+            or items.transforms
+            or cut.starts[-1] * dtype.size > LARGEST_CHUNK * len(boxes)
+        ):
+            return None
+        rows = items.rows.get(name) or array("q")
+        if list(map(items.corners.__getitem__, rows)) != cut.corners:  # They are in the order of their files.
+            by_corner = {items.corners[row]: row for row in rows}
+            rows = array("q", [by_corner[corner] for corner in cut.corners if corner in by_corner])
+        if len(rows) < len(boxes) or items.lengths[rows[0]] == cut.starts[1] * dtype.size:  # As safetensors.
+            return None
+        if items not in self._sources:
+            files = {name: (file, rank) for name, (file, rank) in self._opened.items() if file}
+            self._sources[items] = Source(items, files, self._headers)
+        return SmallChunks(dtype, shape, name, self._sources[items], cut, rows)
 
     def _chunk(self, name: str, dtype: DType, corner: Shape, sizes: Shape, file: File, address: Address) -> LazyTensor:
         _, offset, length, transforms = address

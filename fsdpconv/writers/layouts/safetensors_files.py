@@ -13,8 +13,12 @@ from fsdpconv.writers.plan import PlannedFile
 
 
 def one_file(name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> PlannedFile:
+    return _file(name, _by_name(tensors), metadata)
+
+
+def _file(name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> PlannedFile:
     # Widest elements first, so that every tensor is aligned without a gap, which the format forbids.
-    ordered = dict(sorted(_by_name(tensors).items(), key=lambda item: -item[1].dtype.size))
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.size))
     # Scales that are made together with their codes go after those, if that leaves them aligned.
     late = {key: tensor for key, tensor in ordered.items() if tensor.is_by_product and tensor.dtype.size > 1}
     if late and sum(tensor.nbytes for key, tensor in ordered.items() if key not in late) % 4 == 0:
@@ -57,7 +61,7 @@ def shards_and_index(stem: str, tensors: Tensors, max_shard_size: int) -> list[P
             filename_pattern=f"{stem}{{suffix}}.safetensors",
             max_shard_size=max_shard_size,
         ).filename_to_tensors
-    shards = [one_file(file, {name: tensors[name] for name in names}) for file, names in groups.items()]
+    shards = [_file(file, {name: tensors[name] for name in names}) for file, names in groups.items()]
     homes = {name: file for file, names in groups.items() for name in names}
     index = {
         "metadata": {"total_parameters": sum(tensor.numel for tensor in tensors.values()), "total_size": total},

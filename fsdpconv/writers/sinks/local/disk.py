@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fsdpconv.errors import OutputError
 from fsdpconv.text import size
+from fsdpconv.writers.sinks.local.write_back import WriteBack
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK, errno.ENODEV}
 _FULL = {errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)}
@@ -53,9 +54,10 @@ def _allocates_natively(descriptor: int) -> bool:
 class OutputFile:
     """A new file that many threads write by position."""
 
-    def __init__(self, path: Path, length: int) -> None:
+    def __init__(self, path: Path, length: int, *, will_flush: bool) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), 0o666)
         self._length, self._seek_lock = length, threading.Lock()
+        self._write_back = WriteBack(self._descriptor) if will_flush and sys.platform == "linux" else None
 
     def __enter__(self) -> "OutputFile":
         try:
@@ -68,6 +70,7 @@ class OutputFile:
         return self
 
     def write(self, offset: int, data: memoryview) -> None:
+        start = offset
         while data:
             if hasattr(os, "pwrite"):
                 count = os.pwrite(self._descriptor, data, offset)
@@ -76,6 +79,8 @@ class OutputFile:
                     os.lseek(self._descriptor, offset, os.SEEK_SET)
                     count = os.write(self._descriptor, data)
             offset, data = offset + count, data[count:]
+        if self._write_back:
+            self._write_back.add(start, offset)
 
     def __exit__(self, *_: object) -> None:
         os.close(self._descriptor)

@@ -13,13 +13,15 @@ Digest = list[tuple[int, int, int]]
 """The offset, length and CRC of each block that was written."""
 
 
-def write_file(file: PlannedFile, path: Path, pool: ThreadPool, digest: Digest | None = None) -> None:
+def write_file(
+    file: PlannedFile, path: Path, pool: ThreadPool, digest: Digest | None = None, *, will_flush: bool = False
+) -> None:
     def write(offset: int, block: memoryview) -> None:
         if digest is not None:
             digest.append((offset, len(block), crc32(block)))
         output.write(offset, block)
 
-    with OutputFile(path, file.size) as output:
+    with OutputFile(path, file.size, will_flush=will_flush) as output:
         if file.data is None:
             stream(file, write, pool)
         else:

@@ -147,14 +147,14 @@ class LocalSink:
         options, temporary = self._options, self._staging.temporary(file.name)
         try:
             digest: Digest = []
-            write_file(file, temporary, self._pool, digest if options.read_back else None)
+            write_file(file, temporary, self._pool, digest if options.read_back else None, will_flush=options.fsync)
             if options.fsync or options.read_back:
                 disk.flush(temporary, evict=options.read_back)
             if options.read_back and not reads_back(temporary, digest, self._pool):
                 raise OutputError(
                     f"{file.name} reads back differently from what was written. Suspect the disk or the memory."
                 )
-            if options.has_seen_damage():
+            if file.data is None and options.has_seen_damage():
                 self._staging.damage_mark(file.name).touch()
             self._staging.accept(temporary, file.name)
         finally:
