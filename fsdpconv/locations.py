@@ -6,15 +6,17 @@ import os
 import re
 from urllib.parse import SplitResult, urlsplit
 
+from fsdpconv.regexes import regex
+
 PathLike = str | os.PathLike[str]
 
 # s3://bucket/run, simplecache::https://host/run
-_URL = re.compile(r"([a-z]+::)*[a-z][a-z0-9+]+://")
+_URL = regex(r"([a-z]+::)*[a-z][a-z0-9+]+://")
 # In a message. pathlib makes one slash of the two.
-_URL_IN_TEXT = re.compile(r"\b([a-z][a-z0-9+]+):(/{1,2})([^\s\"<>]+)", re.IGNORECASE)
-_QUERY_IN_TEXT = re.compile(r"(?<=\S)\?[\w.%-]+=[^\s\"'<>]*")
+_URL_IN_TEXT = regex(r"\b([a-z][a-z0-9+]+):(/{1,2})([^\s\"<>]+)", re.IGNORECASE)
+_QUERY_IN_TEXT = regex(r"(?<=\S)\?[\w.%-]+=[^\s\"'<>]*")
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "memory")
-_SIGNED = re.compile(r"(sig|token|key|secret|cred|pass|pwd|auth|access|x-amz|x-goog|version)[\w-]*=", re.IGNORECASE)
+_SIGNED = regex(r"(sig|token|key|secret|cred|pass|pwd|auth|access|x-amz|x-goog|version)[\w-]*=", re.IGNORECASE)
 
 
 def is_url(location: PathLike) -> bool:

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Collection, Iterable
 
-_DIGITS = re.compile(r"([0-9]+)")
-_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+from fsdpconv.regexes import regex
+
+_DIGITS = regex(r"([0-9]+)")
+_SIZE = regex(r"([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def natural(name: str) -> list[str]:

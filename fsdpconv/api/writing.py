@@ -1,6 +1,5 @@
 """What the jobs that write a folder share: their options, and the way from weights to OUT."""
 
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from fsdpconv.pipeline.results import Result
 from fsdpconv.pipeline.stages import verify_source
 from fsdpconv.pipeline.values import has_seen_damage
 from fsdpconv.problems import Policy
+from fsdpconv.regexes import regex
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import plural
 from fsdpconv.writers.layouts.folder import plan_folder
@@ -30,7 +30,7 @@ from fsdpconv.writers.sinks.local.destination import Destination, FileDestinatio
 from fsdpconv.writers.sinks.local.sink import LocalSink
 from fsdpconv.writers.sinks.sink import Sink, SinkOptions, deliver
 
-_TRAINING_STATE = re.compile(r"trainer_state\.json|(optimizer|scheduler)\.(pt|bin)|(rng_state|random_states).*")
+_TRAINING_STATE = regex(r"trainer_state\.json|(optimizer|scheduler)\.(pt|bin)|(rng_state|random_states).*")
 
 Source = Callable[[OpenFiles, Notes], tuple[Job, Result]]
 """Opens what is to be written, and takes it through the steps."""

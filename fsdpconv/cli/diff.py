@@ -1,5 +1,4 @@
 import math
-import re
 from collections import defaultdict
 from typing import Any
 
@@ -8,9 +7,10 @@ from fsdpconv.checks.comparison import TensorDiff
 from fsdpconv.cli.options import JSON, READING, THREADS, Command, Parameter
 from fsdpconv.cli.output import say, say_json, say_notes, table
 from fsdpconv.cli.progress import progress_bar
+from fsdpconv.regexes import regex
 from fsdpconv.text import plural, some
 
-_LAYER = re.compile(r"(.*?\.)?[0-9]+(?=\.)")
+_LAYER = regex(r"(.*?\.)?[0-9]+(?=\.)")
 _MOST_ROWS = 10
 _BAR = 20
 

@@ -1,4 +1,3 @@
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -7,9 +6,10 @@ from fsdpconv.api.inspect import inspect
 from fsdpconv.api.inspection import Inspection, TensorInfo
 from fsdpconv.cli.options import JSON, READING, SOURCE, Command, Parameter
 from fsdpconv.cli.output import say, say_json, say_notes, table
+from fsdpconv.regexes import regex
 from fsdpconv.text import natural, number_ranges, plural, size
 
-_INDEX = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
+_INDEX = regex(r"(?<![^.])([0-9]{1,9})(?![^.])")
 _MOST_ROWS = 60
 
 

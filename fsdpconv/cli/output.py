@@ -5,17 +5,18 @@ import json
 import logging
 import math
 import os
-import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
+from fsdpconv.regexes import regex
+
 JSON_VERSION = 1
 _COLOURS = dict.fromkeys(("error", "damage", "mismatch"), "1;31") | {"warning": "1;33"}
 # Our own messages break lines only before an indented list.
-_UNSAFE = re.compile(r"\n(?!  )|[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = regex(r"\n(?!  )|[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def inert(text: str) -> str:

@@ -9,6 +9,7 @@ from zlib_ng.zlib_ng import crc32
 from fsdpconv.containers import unpickler
 from fsdpconv.containers.torch_file import TorchFile
 from fsdpconv.errors import corrupt
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import File
 from fsdpconv.storage.compressed import Decompressed
 from fsdpconv.tensors.dtypes import BY_STORAGE
@@ -17,7 +18,7 @@ from fsdpconv.tensors.stored import Blob
 # Flags, method, and the lengths of the name and of the padding.
 _LOCAL_HEADER = struct.Struct("<4s2xHH16xHH")
 DESCRIPTOR = b"PK\x07\x08"
-_END_OF_ENTRY = re.compile(rb"PK\x07\x08(.{4})(?:.{8}|.{16})(?=PK\x03\x04)", re.DOTALL)
+_END_OF_ENTRY = regex(rb"PK\x07\x08(.{4})(?:.{8}|.{16})(?=PK\x03\x04)", re.DOTALL)
 
 
 class TrailedBlob(Blob):

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import runpy
 import sys
 from contextlib import redirect_stdout
@@ -16,11 +15,12 @@ from fsdpconv.notes import Notes
 from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.subtrees import select_weights
 from fsdpconv.readers.wrappers import unwrapped
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.stored import storage_key
 
-_FACTORY = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
+_FACTORY = regex(r"(.+\.py|[\w.]+):([\w.]+)")
 
 
 def load_layout(specification: str, open_files: OpenFiles) -> FlatLayout:

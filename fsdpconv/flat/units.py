@@ -1,15 +1,15 @@
 """The flat parameters in a state dict. Each marks one FSDP unit."""
 
-import re
 from dataclasses import dataclass
 
 from fsdpconv.errors import UnsupportedError
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.slices import join_slices
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.assembled import Assembled
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, Unreadable
 
-_FLAT = re.compile(r"(?:(.*)\.)?_?flat_param(?:_([0-9]+))?")
+_FLAT = regex(r"(?:(.*)\.)?_?flat_param(?:_([0-9]+))?")
 
 
 @dataclass

@@ -1,12 +1,11 @@
 """Adapters of which only one rank's rows were trained, or saved."""
 
-import re
-
 from fsdpconv.codes import Code
 from fsdpconv.problems import Problem
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
-_UP = re.compile(r".*\.lora_B(\.[^.]+)?\.weight")
+_UP = regex(r".*\.lora_B(\.[^.]+)?\.weight")
 
 
 def one_ranks_adapters(tensors: Tensors) -> Problem | None:

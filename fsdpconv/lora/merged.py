@@ -85,6 +85,11 @@ class MergedWeight(LazyTensor):
         tiles = list(self._tiles(start, start + count))
         return [(self.base, tiles[0][0], tiles[-1][1] - tiles[0][0]), *whole(*self.inputs()[1:])]
 
+    def boundary(self, position: int) -> int:
+        """So that no tile is calculated by two threads."""
+        first, stop = next(self._tiles(position, position + 1)) if 0 < position < self.numel else (position, position)
+        return position if position == first else stop
+
     def _factors(self) -> _Factors:
         """They stay in memory for as long as some thread's latest weight is this one."""
         if getattr(_threads, "owner", None) is not self:

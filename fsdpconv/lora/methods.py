@@ -1,20 +1,20 @@
 """Tells LoRA from plain weights, and from PEFT's other methods, by the tensors' names."""
 
-import re
 from collections.abc import Collection
 
 from fsdpconv.errors import UnsupportedError
+from fsdpconv.regexes import regex
 
-_LORA = re.compile(r"\.lora_(A|B|a|b|embedding_A|embedding_B)(\.|$)|\.base_layer\.|\.modules_to_save\.")
+_LORA = regex(r"\.lora_(A|B|a|b|embedding_A|embedding_B)(\.|$)|\.base_layer\.|\.modules_to_save\.")
 # What the other methods call their tensors. A model may have such a word too, so these count only inside a PeftModel.
-_OTHER_METHOD = re.compile(
+_OTHER_METHOD = regex(
     r"\.(adamss|adaption|beft|boft|bone|c3a|deft|delora|fourierft|frod|glora|gralora|hada|hira|hra|ia3|internal_xlora"
     r"|lily|ln_tuning|lokr|miss|oft|osf|paca|peanut|poly|psoft|pvera|randlora|road|shira|supertuning|tinylora"
     r"|unilora|vblora|vera|waveft)_\w+(\.|$)"
 )
 # AdaLoRA's singular values, and the LoRA of torchtune and others.
-_OTHER_LORA = re.compile(r"\.(lora_E|lora_[ab]|lora_[AB](\.[^.]+)?(?<!\.weight)(?<!\.bias)$)(\.|$)")
-_PROMPT = re.compile(r"^prompt_embeddings$|(^|\.)prompt_encoder\.\w+\.embedding(\.weight)?$")
+_OTHER_LORA = regex(r"\.(lora_E|lora_[ab]|lora_[AB](\.[^.]+)?(?<!\.weight)(?<!\.bias)$)(\.|$)")
+_PROMPT = regex(r"^prompt_embeddings$|(^|\.)prompt_encoder\.\w+\.embedding(\.weight)?$")
 
 
 def has_adapters(names: Collection[str]) -> bool:

@@ -10,6 +10,7 @@ from fsdpconv.lora.methods import refuse_other_methods
 from fsdpconv.model import roles
 from fsdpconv.names.patterns import matching
 from fsdpconv.names.templates import folded
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import some
 
@@ -18,13 +19,13 @@ TOKENS = "token_adapter.trainable_tokens_delta"
 _INNER = ".base_layer"
 # In memory an adapter's name is in each of these; in adapter_model.safetensors it is not.
 _FACTOR_PATTERNS = [
-    re.compile(r"(?P<module>.+)\.(?P<kind>lora_[AB])(\.(?P<adapter>[^.]+))?(?P<leaf>\.weight|\.bias)"),
-    re.compile(r"(?P<module>.+)\.(?P<kind>lora_monteclora_sampler)(\.(?P<adapter>[^.]+))?(?P<leaf>\.[^.]+)"),
-    re.compile(r"(?P<module>.+)\.(?P<kind>lora_\w+)(\.(?!weight$)(?P<adapter>[^.]+))?(\.weight)?(?P<leaf>)"),
+    regex(r"(?P<module>.+)\.(?P<kind>lora_[AB])(\.(?P<adapter>[^.]+))?(?P<leaf>\.weight|\.bias)"),
+    regex(r"(?P<module>.+)\.(?P<kind>lora_monteclora_sampler)(\.(?P<adapter>[^.]+))?(?P<leaf>\.[^.]+)"),
+    regex(r"(?P<module>.+)\.(?P<kind>lora_\w+)(\.(?!weight$)(?P<adapter>[^.]+))?(\.weight)?(?P<leaf>)"),
 ]
-_TOKENS = re.compile(rf"(.+)\.{TOKENS}(?:\.([^.]+))?")
-_SAVED = re.compile(r"(.+)\.modules_to_save\.(.+)")
-_FROZEN = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
+_TOKENS = regex(rf"(.+)\.{TOKENS}(?:\.([^.]+))?")
+_SAVED = regex(r"(.+)\.modules_to_save\.(.+)")
+_FROZEN = regex(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
 
 
 @dataclass

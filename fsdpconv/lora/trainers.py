@@ -20,6 +20,7 @@ from fsdpconv.names.recognition import recognise
 from fsdpconv.names.rules import Translation
 from fsdpconv.names.trainers.megatron_settings import stored_settings
 from fsdpconv.readers.megatron.joining import gated_delta_sizes
+from fsdpconv.regexes import regex
 from fsdpconv.tensors import views
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.weights import Weights
@@ -35,17 +36,17 @@ class Spelling(NamedTuple):
 
 
 _MEGATRONS = r"(?:.*\.)?(?:decoder|mtp)\.layers\..*\.(?:linear_\w+|in_proj|out_proj|router)|(?:.*\.)?output_layer"
-_SWIFT = Spelling("ms-swift", re.compile(rf"({_MEGATRONS})\.lora_([AB])\.default\.weight"), ("A", "B"))
-_BRIDGE = Spelling("megatron", re.compile(rf"({_MEGATRONS})\.adapter\.(.+?)(?:\.weight)?"), ("linear_in", "linear_out"))
+_SWIFT = Spelling("ms-swift", regex(rf"({_MEGATRONS})\.lora_([AB])\.default\.weight"), ("A", "B"))
+_BRIDGE = Spelling("megatron", regex(rf"({_MEGATRONS})\.adapter\.(.+?)(?:\.weight)?"), ("linear_in", "linear_out"))
 _TORCHTUNE = Spelling(
     "torchtune",
-    re.compile(r"((?:.*\.)?layers\.[0-9]+\.(?:attn\.\w+_proj|mlp\.w[123])|output)\.(lora_[ab]|magnitude)(?:\.weight)?"),
+    regex(r"((?:.*\.)?layers\.[0-9]+\.(?:attn\.\w+_proj|mlp\.w[123])|output)\.(lora_[ab]|magnitude)(?:\.weight)?"),
     ("lora_a", "lora_b", "magnitude"),
 )
 _OF_PEFT = ("lora_A.default.weight", "lora_B.default.weight", "lora_magnitude_vector.default.weight")
 _SAVED = ".modules_to_save.default."
-_STACK_OF_LAYERS = re.compile(r"(.*decoder\.layers\.)(?![0-9])(.*)")
-_STACK_OF_EXPERTS = re.compile(r"(.*\.experts\.)experts\.(?![0-9])(.*)")
+_STACK_OF_LAYERS = regex(r"(.*decoder\.layers\.)(?![0-9])(.*)")
+_STACK_OF_EXPERTS = regex(r"(.*\.experts\.)experts\.(?![0-9])(.*)")
 
 
 def find_spelling(tensors: Tensors) -> Spelling | None:

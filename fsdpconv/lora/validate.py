@@ -1,7 +1,5 @@
 """Reports what is wrong with an adapter. PEFT loads one whose names are not the model's as zeros, with no error."""
 
-import re
-
 from fsdpconv.codes import Code
 from fsdpconv.job import Job
 from fsdpconv.lora import declared, merge, placement
@@ -13,11 +11,12 @@ from fsdpconv.lora.validate_base import other_base
 from fsdpconv.model import roles
 from fsdpconv.notes import Notes
 from fsdpconv.problems import Problem
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import plural, some
 from fsdpconv.weights import Kind, Summary, Weights
 
-_MODULE = re.compile(r"(.+?)(\.base_layer)*\.lora_\w+(\.\w+)?")
+_MODULE = regex(r"(.+?)(\.base_layer)*\.lora_\w+(\.\w+)?")
 # Under these, the layers or their adapters have other shapes than the base model's weights.
 _RESHAPING_OPTIONS = ("layer_replication", "use_bdlora", "use_qalora")
 

@@ -13,11 +13,12 @@ from fsdpconv.model import roles
 from fsdpconv.model.config import Config
 from fsdpconv.problems import Problem
 from fsdpconv.quantization.detection import is_quantization_state
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import some
 
 # The fields that change a model's outputs. Others, such as dropout or the vocabulary's size, may differ in training.
-_DECISIVE = re.compile(
+_DECISIVE = regex(
     r"eps(ilon)?$|_act$|activation(_function)?$|sliding_window|softcap|multiplier|experts_per_tok"
     r"|^(num_hidden_layers|hidden_size|intermediate_size|num_attention_heads|(attention|mlp)_bias)$"
 )

@@ -28,6 +28,7 @@ from fsdpconv.model import roles
 from fsdpconv.model.classes import task_of
 from fsdpconv.model.config import Config, Library
 from fsdpconv.names.templates import folded
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors
 
 _TABLE = BuiltInTable()
@@ -42,7 +43,7 @@ _USUAL_ORDER = (
     "ForTokenClassification",
     "Model",
 )
-_UNTRAINED = re.compile(r"teach|ref|ema|target|frozen", re.IGNORECASE)
+_UNTRAINED = regex(r"teach|ref|ema|target|frozen", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from fsdpconv.matching.formulas import NUMBERS
 from fsdpconv.model import roles
 from fsdpconv.names.rules import Rule
 from fsdpconv.names.templates import folded
+from fsdpconv.regexes import regex
 
 _TIE = "tie_word_embeddings"
 # Speech models mask their input with this while they train, and most are published without it.
@@ -122,7 +123,7 @@ def _token_table(model: Any, state: dict[str, Any], getter: str) -> str | None:
     return None
 
 
-_NUMBERED_STEP = re.compile(r"(?:^|(?<=[._]))([0-9]+)(?=\.|$)")
+_NUMBERED_STEP = regex(r"(?:^|(?<=[._]))([0-9]+)(?=\.|$)")
 
 
 def fold_rules(rules: Iterable[Rule]) -> list[Rule]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import re
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Protocol
@@ -19,10 +18,11 @@ from fsdpconv.model.classes import classes_of, find_class_name
 from fsdpconv.model.config import Config, Library
 from fsdpconv.model.folders import Folder
 from fsdpconv.model.meta import BuildError, build_diffusers_model, build_model, inert, quietly
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors
 
 # The numbers in a config that training changes, and that add or remove no layer.
-_NOT_STRUCTURAL = re.compile(r"token_id|vocab_size|max_|length|num_labels")
+_NOT_STRUCTURAL = regex(r"token_id|vocab_size|max_|length|num_labels")
 
 
 class ArchitectureSource(Protocol):

@@ -1,14 +1,14 @@
 """The base model's name, where a file beside the checkpoint gives it away. It is only ever suggested."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 from fsdpconv.errors import Error
 from fsdpconv.model.folders import Folder
+from fsdpconv.regexes import regex
 
 _FIELDS = (("adapter_config.json", "base_model_name_or_path"), ("args.json", "model"))
-_PLAUSIBLE = re.compile(r"[\w./~][\w./@~+-]{0,200}")
+_PLAUSIBLE = regex(r"[\w./~][\w./@~+-]{0,200}")
 
 
 def named_base(folders: list[Folder]) -> str | None:

@@ -14,16 +14,15 @@ from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.series.grouping import resolve_series
 from fsdpconv.readers.subtrees import select_weights
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.hub import HUB_ID, HubModel
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.tensors.lazy import Tensors
 
 # model.safetensors, pytorch_model.bin.index.json, diffusion_pytorch_model.fp16-00001-of-00002.safetensors
-_WEIGHTS = re.compile(
-    r"(diffusion_)?(pytorch_)?model(\.b?fp?16)?(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?"
-)
-_FILE = re.compile(r"\.(pt|pth|bin|ckpt|safetensors|distcp)$|/(checkpoint|global_step|step|iter)[-_]?[0-9]+")
+_WEIGHTS = regex(r"(diffusion_)?(pytorch_)?model(\.b?fp?16)?(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
+_FILE = regex(r"\.(pt|pth|bin|ckpt|safetensors|distcp)$|/(checkpoint|global_step|step|iter)[-_]?[0-9]+")
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """A diffusers pipeline as the base model: which of its components a checkpoint is of."""
 
-import re
 from collections import defaultdict
 
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.model.base_model import BaseModel
 from fsdpconv.readers.wrappers import strip_wrappers
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.lazy import Shape, Tensors
 from fsdpconv.text import some
 
 INDEX = "model_index.json"
-_PEFT_STEPS = re.compile(r"base_model\.model\.|\.base_layer(?=\.)")
-_FACTOR = re.compile(r"(.+)\.lora_([AB])\.(\w+\.)?weight")
+_PEFT_STEPS = regex(r"base_model\.model\.|\.base_layer(?=\.)")
+_FACTOR = regex(r"(.+)\.lora_([AB])\.(\w+\.)?weight")
 
 
 def is_pipeline(folder: Place) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,16 +13,17 @@ from fsdpconv.model.config import Config
 from fsdpconv.readers.checkpoint import Checkpoint, nested
 from fsdpconv.readers.finding.step_names import parse_step
 from fsdpconv.readers.format import Candidate
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 
 CONFIG, TOKENIZER_SETTINGS = "config.json", "tokenizer_config.json"
 _DEEPEST = 4
-_HASH = re.compile(r"[0-9a-f]{30}")
+_HASH = regex(r"[0-9a-f]{30}")
 _DTYPE_MAP = "fqn_to_dtype_mapping.json"
 _SUBFOLDERS = ("huggingface", "hf_metadata", ".hf_metadata", "tokenizer")
 # sentence-transformers before 2.0 did not keep its transformer at the top.
 OLD_TRANSFORMER_FOLDER = "0_Transformer"
-INNER_FOLDER = re.compile(
+INNER_FOLDER = regex(
     r"pytorch_model(_fsdp)?_\d+|model(_and_optim)?|sharded|dcp|weights|dist_ckpt|(rank|node)[-_]?\d+"
     r"|global_step\d+(_universal)?"
 )

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +13,9 @@ from fsdpconv.errors import Error, UnsupportedError
 from fsdpconv.model.classes import config_class_for
 from fsdpconv.model.config import Config
 from fsdpconv.model.folders import Folder
+from fsdpconv.regexes import regex
 
-_COUNT_OF_MODULES = re.compile(r"\w*(layers?|experts|blocks)|depth")
+_COUNT_OF_MODULES = regex(r"\w*(layers?|experts|blocks)|depth")
 
 
 @contextmanager

@@ -4,18 +4,20 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-_EMBEDDING = re.compile(
+from fsdpconv.regexes import regex
+
+_EMBEDDING = regex(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings|backbone\.embeddings)\.weight$"
 )
-_HEAD = re.compile(r"(^|\.)(lm_head|lm_head\.decoder|embed_out|predictions\.decoder|proj_out|vocab_projector)\.weight$")
-_OTHER_MODALITY = re.compile(
+_HEAD = regex(r"(^|\.)(lm_head|lm_head\.decoder|embed_out|predictions\.decoder|proj_out|vocab_projector)\.weight$")
+_OTHER_MODALITY = regex(
     r"vision|visual|vpm|vit\.|image|audio|speech|talker|code|qformer|resampler|perceiver|projector\.\w+\.|connector|mtp"
 )
-_BUFFER = re.compile(
+_BUFFER = regex(
     r"(^|\.)(running_(mean|var)|num_batches_tracked|\w*inv_freq|position_ids|masked_bias|\w*mask|freqs\w*"
     r"|(attn|attention|crossattention)\.bias|_extra_state)$"
 )
-_LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h|blocks)\.([0-9]{1,9})\.")
+_LAYER = regex(r"(?:^|\.)(?:layers|layer|h|blocks)\.([0-9]{1,9})\.")
 
 
 def _ends_as(pattern: re.Pattern[str], name: str) -> bool:

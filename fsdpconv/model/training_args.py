@@ -8,14 +8,15 @@ from typing import NamedTuple
 from fsdpconv.containers.torch_file import has_torch_magic, open_torch_file
 from fsdpconv.containers.unpickler import Record
 from fsdpconv.model.folders import Folder
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 
 TRAINING_ARGS = "training_args.bin"
 _CLOCK_SKEW = 60
 # TRL writes a model card above its checkpoints, and logs metrics of its own.
 _SIGNS_OF_TRL = {
-    "README.md": re.compile(rb"\A---\s.*?^- trl\s*$.*?^---", re.DOTALL | re.MULTILINE),
-    "trainer_state.json": re.compile(rb'"(mean_token_accuracy|rewards/chosen|completions/mean_length)":'),
+    "README.md": regex(rb"\A---\s.*?^- trl\s*$.*?^---", re.DOTALL | re.MULTILINE),
+    "trainer_state.json": regex(rb'"(mean_token_accuracy|rewards/chosen|completions/mean_length)":'),
 }
 
 

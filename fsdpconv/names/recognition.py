@@ -10,11 +10,12 @@ from fsdpconv.names.saved_files import SavedFiles
 from fsdpconv.names.settings import ties_head
 from fsdpconv.names.trainer import SavedRun, Trainer
 from fsdpconv.names.trainers.registry import TRAINERS
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors, same_bytes
 from fsdpconv.text import some
 
 _SIGNS = {trainer: trainer.sign.pattern for trainer in TRAINERS if trainer.sign}
-_ANY_SIGN = re.compile("|".join(f"(?:^|\\.)(?:{sign})$" for sign in _SIGNS.values()))
+_ANY_SIGN = regex("|".join(f"(?:^|\\.)(?:{sign})$" for sign in _SIGNS.values()))
 _BY_OPTION = {trainer.name.lower(): trainer for trainer in _SIGNS}
 _NO_TRAINER = "transformers"
 TRAINER_OPTIONS = (*sorted(_BY_OPTION), _NO_TRAINER)

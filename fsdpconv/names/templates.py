@@ -4,13 +4,14 @@
 {'*': 'model', 'n': '3'}
 """
 
-import re
 from functools import lru_cache
+
+from fsdpconv.regexes import regex
 
 Gaps = dict[str, str]
 _ANY = "*"
 _WILDCARD = (_ANY, "", "")
-_NUMBER = re.compile(r"([0-9]+|\{\w+\})")
+_NUMBER = regex(r"([0-9]+|\{\w+\})")
 split = _NUMBER.split
 """A name or template as its words and its numbers in turn."""
 

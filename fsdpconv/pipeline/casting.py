@@ -1,6 +1,5 @@
 """--dtype and --keep-fp32."""
 
-import re
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
@@ -14,6 +13,7 @@ from fsdpconv.pipeline.fill_missing import published_base
 from fsdpconv.pipeline.results import Resolved
 from fsdpconv.quantization.dequantized import Dequantized
 from fsdpconv.quantization.detection import quantized
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.computed import Cast, as_dtype, uncast
 from fsdpconv.tensors.dtypes import BF16, F16, F32, DType
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
@@ -22,7 +22,7 @@ from fsdpconv.text import plural, some
 from fsdpconv.weights import Kind, Weights
 
 # Routers add these small biases to scores near 1, so rounding them changes which experts run.
-_ROUTER_BIAS = re.compile(r"(e_score_correction_bias|expert_bias(_E)?)$")
+_ROUTER_BIAS = regex(r"(e_score_correction_bias|expert_bias(_E)?)$")
 
 
 def cast(weights: Weights, resolved: Resolved, dtype: DType, job: Job) -> Weights:

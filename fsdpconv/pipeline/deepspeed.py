@@ -1,6 +1,5 @@
 """What DeepSpeed's files leave open, and the model's names and shapes settle: AutoTP's axes, and a pipeline's names."""
 
-import re
 from collections import defaultdict
 
 from fsdpconv.codes import Code
@@ -8,16 +7,15 @@ from fsdpconv.errors import DamagedError, Error, UnsupportedError
 from fsdpconv.flat.layout import FlatLayout
 from fsdpconv.model import roles
 from fsdpconv.readers.wrappers import uniquely
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.assembled import concatenate
 from fsdpconv.tensors.copies import Copies, CopyKind, RankSlices
 from fsdpconv.tensors.lazy import LazyTensor, Shape, Tensors, Unreadable
 from fsdpconv.text import some
 
 # AutoTP cuts these into plain runs of rows or columns. How it cuts a fused layer depends on its release and its plan.
-_PLAIN = re.compile(
-    r"(^|\.)((q|k|v|o|out|q_b|kv_b|gate|up|down)_proj|w[123]|fc[12]|lm_head|embed_tokens)\.(weight|bias)$"
-)
-_IN_A_LAYER = re.compile(r"(.*?\.(?:layers|layer|h|blocks))\.[0-9]+\.(.+)")
+_PLAIN = regex(r"(^|\.)((q|k|v|o|out|q_b|kv_b|gate|up|down)_proj|w[123]|fc[12]|lm_head|embed_tokens)\.(weight|bias)$")
+_IN_A_LAYER = regex(r"(.*?\.(?:layers|layer|h|blocks))\.[0-9]+\.(.+)")
 
 
 def join_slices(tensors: Tensors, layout: FlatLayout) -> Tensors:

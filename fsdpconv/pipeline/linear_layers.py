@@ -14,16 +14,17 @@ from fsdpconv.model import roles
 from fsdpconv.model.config import Config
 from fsdpconv.model.meta import build_model
 from fsdpconv.pipeline.results import Resolved
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.text import natural, some
 from fsdpconv.weights import Weights
 
 # What Llama's kin call their nn.Linear layers. Of any other name, transformers is asked, which takes seconds.
-_USUAL = re.compile(r"\.(([qkvo]|qkv|q_[ab]|kv_b|gate|up|gate_up|down)_proj|kv_a_proj_with_mqa|w[123])\.weight$")
+_USUAL = regex(r"\.(([qkvo]|qkv|q_[ab]|kv_b|gate|up|gate_up|down)_proj|kv_a_proj_with_mqa|w[123])\.weight$")
 # Routers, and the gates of linear attention: they are small, and a slight change in them changes much.
-_GATE = re.compile(r"\.(gate|router|shared_experts?_gate|\w+_hyper_connection|in_proj_(a|b|ba))\.(\w+\.)?weight$")
-_IN_A_LAYER = re.compile(r"\.[0-9]+\.")
-_EXPERTS = re.compile(r"(.*\.experts)\.")
+_GATE = regex(r"\.(gate|router|shared_experts?_gate|\w+_hyper_connection|in_proj_(a|b|ba))\.(\w+\.)?weight$")
+_IN_A_LAYER = regex(r"\.[0-9]+\.")
+_EXPERTS = regex(r"(.*\.experts)\.")
 # Engines make one matrix of each of these.
 _JOINED = [
     ("q_proj", "k_proj", "v_proj"),

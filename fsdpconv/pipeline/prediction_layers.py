@@ -3,7 +3,6 @@
 transformers does not build them, so its checkpoints lack them, while the config goes on announcing them.
 """
 
-import re
 from dataclasses import replace
 
 from fsdpconv.job import Job
@@ -17,6 +16,7 @@ from fsdpconv.pipeline.results import Resolved
 from fsdpconv.quantization.dequantized import Dequantized
 from fsdpconv.quantization.detection import quantized_modules
 from fsdpconv.quantization.methods import requantized
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.computed import as_dtype
 from fsdpconv.tensors.dtypes import BF16
 from fsdpconv.tensors.lazy import Tensors
@@ -26,7 +26,7 @@ from fsdpconv.weights import Weights
 _COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 # transformers takes one layer for granted where these do not state the first of those fields.
 ONE_BY_DEFAULT = ("bailing_hybrid", "deepseek_v3", "deepseek_v4", "glm4_moe")
-_OWN_MODULE = re.compile(r"(^|\.)mtp(_\w+)?\.")
+_OWN_MODULE = regex(r"(^|\.)mtp(_\w+)?\.")
 
 
 def settle_prediction_layers(weights: Weights, resolved: Resolved, job: Job) -> Weights:

@@ -1,6 +1,5 @@
 """Stage 1: from a checkpoint's files to the tensors as the model had them in training, and its config."""
 
-import re
 from dataclasses import replace
 
 from fsdpconv.codes import Code
@@ -16,12 +15,13 @@ from fsdpconv.pipeline import deepspeed
 from fsdpconv.pipeline.damage import zeros
 from fsdpconv.readers.checkpoint import dotted
 from fsdpconv.readers.deepspeed.format import PIPELINE
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.copies import RankSlices
 from fsdpconv.tensors.lazy import spot_check
 from fsdpconv.text import plural, some
 from fsdpconv.weights import Kind, Weights
 
-_NAMED_AS_WEIGHT = re.compile(r"(^|\.)(weight|bias)$")
+_NAMED_AS_WEIGHT = regex(r"(^|\.)(weight|bias)$")
 
 
 def read(job: Job) -> Weights:

@@ -1,6 +1,5 @@
 """What a match means for the user: the problems, the notes on what was decided, and the closing summary."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -18,10 +17,11 @@ from fsdpconv.notes import Notes, Remark
 from fsdpconv.pipeline.patterns import excuse_unselected
 from fsdpconv.pipeline.results import Resolved
 from fsdpconv.problems import Problem
+from fsdpconv.regexes import regex
 from fsdpconv.text import plural, some
 from fsdpconv.weights import Summary, Weights
 
-_FUSED_EXPERTS = re.compile(r"\.experts\.gate_up_proj$")
+_FUSED_EXPERTS = regex(r"\.experts\.gate_up_proj$")
 
 
 def validate_match(weights: Weights, resolved: Resolved, job: Job) -> Summary:

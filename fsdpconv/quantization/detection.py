@@ -1,17 +1,16 @@
 """Tells quantized weights, and the tensors that describe them, from plain ones."""
 
-import re
-
 from fsdpconv.model import roles
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
 # q_proj.weight_scale_inv, q_proj.weight.absmax, q_proj.qweight, experts.down_proj_scales
-_STATE = re.compile(
+_STATE = regex(
     r"(.*)\.(weight\.(absmax|quant_map|nested_\w+|quant_state\.\w+)|weight_(global_)?scale(_inv|_2)?|input_scale|SCB"
     r"|qweight|qzeros|weight_packed|\w+_proj_(scale_inv|scales|blocks))$"
 )
 # What a quantized model keeps for its attention's cache, in modules that have no weights.
-_CACHE_SCALE = re.compile(r"\.[qkv]+_(scale|zero_point)$")
+_CACHE_SCALE = regex(r"\.[qkv]+_(scale|zero_point)$")
 
 
 def is_cache_scale(name: str) -> bool:

@@ -4,7 +4,6 @@ A plain stack is (expert, in, out). The packed one is transposed: `_blocks` is (
 is (expert, out, in / 32). The kernels turn it as they go.
 """
 
-import re
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -13,6 +12,7 @@ from fsdpconv.quantization import kernels
 from fsdpconv.quantization.bands import Band, rows_at_a_time
 from fsdpconv.quantization.dequantized import Dequantized, Packed, Settings, unusable
 from fsdpconv.quantization.quantized import Codes, KeptScales, Scales
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.dtypes import E8M0, U8, DType
 from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Stretch, Tensors
 from fsdpconv.tensors.scratch import scratch
@@ -21,7 +21,7 @@ from fsdpconv.tensors.views import Slice, narrow
 METHOD = "mxfp4"
 MODEL_TYPE = "gpt_oss"
 GROUP, _GROUP_BYTES = 32, 16
-STACK = re.compile(r"\.experts\.(gate_up|down)_proj$")
+STACK = regex(r"\.experts\.(gate_up|down)_proj$")
 SETTINGS = {
     "quant_method": METHOD,
     "modules_to_not_convert": [

@@ -7,11 +7,12 @@ from itertools import accumulate
 from fsdpconv.model import roles
 from fsdpconv.quantization import block_fp8, compressed_tensors
 from fsdpconv.quantization.dequantized import Dequantized, Settings
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors
 
 # Every loader takes these for quantized unless they are listed.
-_LINEAR = re.compile(r"layers\.[0-9]+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj$")
-_NAME = re.compile(r"[\w.]+")
+_LINEAR = regex(r"layers\.[0-9]+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj$")
+_NAME = regex(r"[\w.]+")
 _MOST_PATTERNS = 200
 
 

@@ -10,31 +10,32 @@ from fsdpconv.containers.unpickler import collector_paused
 from fsdpconv.errors import AmbiguousError, DamagedError, Error
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, Value, dotted
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, built
 from fsdpconv.text import some
 
 _T = TypeVar("_T")
 # model, module, net, state_dict, fsdp_model_state_dict
-_MODEL_KEY = re.compile(
+_MODEL_KEY = regex(
     r"(fsdp_?|sharded_?)?(model|module|net|network)(_?(state|sd|weights)(_?dict)?)?|state_?dict|weights", re.I
 )
-_AVERAGE = re.compile(r"(^|[_.-])(ema|swa|averaged?|avg)([_.-]|$)", re.I)
-OPTIMIZER = re.compile(r"(^|_)(opt|optim|optims|optimi[sz]ers?)([_0-9]|$)", re.I)
-_BOOKKEEPING = re.compile(
+_AVERAGE = regex(r"(^|[_.-])(ema|swa|averaged?|avg)([_.-]|$)", re.I)
+OPTIMIZER = regex(r"(^|_)(opt|optim|optims|optimi[sz]ers?)([_0-9]|$)", re.I)
+_BOOKKEEPING = regex(
     r"(^|_)(sched|schedulers?|rngs?|random_states?|scaler|data_?loaders?|train_state|trainer_state|extra_state|"
     r"callbacks|loops|metrics|args|hyper_parameters|param_groups)([_0-9]|$)",
     re.I,
 )
 # step, epoch, best_val_loss, cuda_rng_state
-_COUNTER = re.compile(
+_COUNTER = regex(
     r"(global_|train_)?(step|epoch|iter|iteration)s?|(best_|train_|val_)*(loss|acc|accuracy)|\w*rng(_states?)?", re.I
 )
 # Training state in a checkpoint that records no nesting, such as optimizer.state.exp_avg.decoder.weight
-_FLATTENED_STATE = re.compile(r"(chained_[0-9]+\.)?optim(izer)?\.(state|param_groups|distributed)\b|rng_state/")
+_FLATTENED_STATE = regex(r"(chained_[0-9]+\.)?optim(izer)?\.(state|param_groups|distributed)\b|rng_state/")
 # state.layers.0.attention.wo.weight.ema_params
-_AVERAGE_AS_STATE = re.compile(r"(?:state\.)?(.+)\.ema(?:_params?)?")
-_PARAMETER = re.compile(r"(weight|bias|flat_param)$")
-_MOMENT = re.compile(r"(^|\.)(exp_avg|exp_avg_sq|momentum_buffer|square_avg)$")
+_AVERAGE_AS_STATE = regex(r"(?:state\.)?(.+)\.ema(?:_params?)?")
+_PARAMETER = regex(r"(weight|bias|flat_param)$")
+_MOMENT = regex(r"(^|\.)(exp_avg|exp_avg_sq|momentum_buffer|square_avg)$")
 
 
 @dataclass

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _STEP = 1 << 20
 # Shorter local reads are not kept track of: going over their bytes again in one sweep is cheaper.
-_LEAST_TRACKED = 16 << 10
+LEAST_TRACKED = 16 << 10
 
 
 class Guarded(Protocol):
@@ -84,7 +84,7 @@ class CrcTracker:
         if len(data) == blob.size or not blob.may_have_crc():
             self._check(blob, crc32(data) if blob.may_have_crc() else 0)
             return
-        is_tracked = len(data) >= _LEAST_TRACKED or blob.file.remote or blob.file.sequential
+        is_tracked = len(data) >= LEAST_TRACKED or blob.file.remote or blob.file.sequential
         with self._lock:
             tally = self._tallies.get(blob) or self._tallies.setdefault(blob, _Tally())
             gaps = tally.gaps(offset, offset + len(data)) if is_tracked else ()

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from fsdpconv.errors import Error, OutputError, SourceError
 from fsdpconv.locations import quoted
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.storage.overlay import Overlay
@@ -17,7 +18,7 @@ from fsdpconv.storage.retries import causes_of, retry, retry_read, status_of
 
 _STEP = r"[A-Za-z0-9][\w.-]*"
 # gpt2, Org/Model, Org/Pipeline/unet, Org/Model@refs/pr/3
-HUB_ID = re.compile(rf"(?P<repository>{_STEP}(/{_STEP})?)(/(?P<subfolder>{_STEP}))?(@(?P<revision>[\w./-]+))?")
+HUB_ID = regex(rf"(?P<repository>{_STEP}(/{_STEP})?)(/(?P<subfolder>{_STEP}))?(@(?P<revision>[\w./-]+))?")
 SMALL_FILES = [
     "*.json",
     "*.txt",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from fsdpconv.errors import ForbiddenError, SourceError
 from fsdpconv.locations import Location, quoted
 from fsdpconv.notes import LOG
+from fsdpconv.regexes import regex
 
 _T = TypeVar("_T")
 _RETRY_DELAYS = (0.2, 0.5, 1.5, 4.0)
@@ -17,7 +18,7 @@ _LONGEST_WAIT = 310.0
 _USUAL_WAIT = 30.0
 _MOST_WAITS = 12
 # hf_xet, which sends the Hub's large files, raises a plain ConnectionError for any status, which it gives in words.
-_XET_STATUS = re.compile(r"HTTP status \w+ error \(([0-9]{3})")
+_XET_STATUS = regex(r"HTTP status \w+ error \(([0-9]{3})")
 
 
 def causes_of(error: BaseException | None) -> Iterator[BaseException]:

@@ -13,11 +13,12 @@ from typing import Any
 
 from fsdpconv.errors import SourceError, UnsupportedError, missing_extra
 from fsdpconv.locations import Location, printable, quoted, split, without_secrets
+from fsdpconv.regexes import regex
 from fsdpconv.storage.retries import retry_read
 
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _SECONDS_OF_SILENCE = 60
-_AT_COMMIT = re.compile(r"@[0-9a-f]{40}/")
+_AT_COMMIT = regex(r"@[0-9a-f]{40}/")
 _MOST_HANDLES = 64
 
 

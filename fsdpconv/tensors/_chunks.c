@@ -1,12 +1,13 @@
-/* Reads many small chunks of a DCP checkpoint in one call. ZipChunk in readers/dcp/chunks.py reads one in Python.
+/* Many small reads in one call, without the interpreter's lock.
  *
- * It parses nothing. The caller has parsed one chunk, and this takes the others only if the bytes around their data are
- * the same. Whatever else it meets, it gives up on, and leaves for the caller to explain.
+ * Nothing here parses anything. Python has parsed one chunk of a DCP checkpoint, and others are taken only if the bytes
+ * around their data are the same. On anything else these give up, and Python reads again, and explains.
  */
 #include "_floats.h"
 
 #ifndef _WIN32
 #include <sys/uio.h>
+#include <unistd.h>
 
 enum { LONGEST_WRAPPING = 16 << 10, END_OF_ZIP = 22 };
 
@@ -68,7 +69,24 @@ static PyObject *read_chunks(PyObject *module, PyObject *arguments) {
     return PyLong_FromLongLong(crc);
 }
 
-PyMethodDef chunk_methods[] = {{"read_chunks", read_chunks, METH_VARARGS, NULL}, {NULL}};
+/* Fills a buffer with runs of `length` bytes that lie `stride` apart in a file, as a transposed matrix's columns do. */
+static PyObject *read_runs(PyObject *module, PyObject *arguments) {
+    Py_buffer out;
+    Py_ssize_t length, done = 0;
+    unsigned long long offset, stride;
+    int descriptor;
+    if (!PyArg_ParseTuple(arguments, "iKKnw*", &descriptor, &offset, &stride, &length, &out)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (; length > 0 && length <= out.len - done; done += length, offset += stride)
+        if (pread(descriptor, (char *)out.buf + done, length, (off_t)offset) != length) break;
+    Py_END_ALLOW_THREADS
+    const int is_whole = done == out.len;
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(is_whole);
+}
+
+PyMethodDef chunk_methods[] = {
+    {"read_chunks", read_chunks, METH_VARARGS, NULL}, {"read_runs", read_runs, METH_VARARGS, NULL}, {NULL}};
 #else
 PyMethodDef chunk_methods[] = {{NULL}};
 #endif

@@ -35,6 +35,11 @@ def strided_hint(tensor: LazyTensor, strides: Shape) -> int:
     return HUGE_BLOCK if tensor.nbytes > 2 * LARGE_BLOCK else LARGE_BLOCK
 
 
+def strided_boundary(shape: Shape, strides: Shape, position: int) -> int:
+    """A part of a row of a transposed matrix takes as many reads as a whole block does."""
+    return position + -position % shape[-1] if position and strides[-1] != 1 and len(shape) > 1 else position
+
+
 class Gatherer(NamedTuple):
     """Offset and strides count elements."""
 
@@ -45,6 +50,8 @@ class Gatherer(NamedTuple):
     offset: int
     strides: Shape
     costly_reads: bool
+    read_runs: Callable[[int, int, int, memoryview], bool] = lambda position, stride, length, out: False
+    """Does the same for many runs that lie a stride apart, if it can."""
 
     def fill(self, start: int, out: memoryview) -> None:
         for corner, sizes in boxes_of_range(self.shape, start, len(out) // self.element_size):
@@ -72,7 +79,7 @@ class Gatherer(NamedTuple):
             with scratch(((count - 1) * step + layer) * size) as raw:
                 if is_dense:
                     self.read(source, raw[: ((count - 1) * step + layer) * size])
-                else:
+                elif not self.read_runs(source, stride, layer, raw[: count * layer * size]):
                     for index in range(count):
                         self.read(source + index * stride, raw[index * layer * size : (index + 1) * layer * size])
                 target = out[first * out_strides[axis] * size :]

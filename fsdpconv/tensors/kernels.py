@@ -3,7 +3,7 @@
 import math
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 from fsdpconv.tensors.dtypes import BF16, BY_TORCH, E4M3, E8M0, F16, F32, F64, DType
@@ -27,6 +27,9 @@ def _extension() -> ModuleType | None:
 
 
 native = _extension()
+# These two read files, where the system has preadv. Their callers have a way of their own without them.
+read_chunks: Callable[..., int] | None = getattr(native, "read_chunks", None)
+read_runs: Callable[[int, int, int, int, memoryview], bool] | None = getattr(native, "read_runs", None)
 
 
 def in_use() -> str:

@@ -6,9 +6,11 @@ from abc import abstractmethod
 from collections.abc import Hashable
 
 from fsdpconv.storage.base import File
+from fsdpconv.storage.crc import LEAST_TRACKED
+from fsdpconv.tensors import kernels
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.dtypes import DType
-from fsdpconv.tensors.gathering import Gatherer, distance, is_contiguous, reach, strided_hint
+from fsdpconv.tensors.gathering import Gatherer, distance, is_contiguous, reach, strided_boundary, strided_hint
 from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE, LazyTensor, Shape, reachable
 
 
@@ -109,6 +111,9 @@ class Stored(Leaf):
     def block_hint(self) -> int:
         return max(self.blob.block_hint(), BLOCK if self.contiguous else strided_hint(self, self.strides))
 
+    def boundary(self, position: int) -> int:
+        return position if self.contiguous else strided_boundary(self.shape, self.strides, position)
+
     def spot_check(self) -> None:
         if self.numel and not self.blob.file.remote:
             self.blob.locate()
@@ -118,7 +123,16 @@ class Stored(Leaf):
             self._read(self.offset + start, out)
         else:
             costly = self.blob.block_hint() > BLOCK
-            Gatherer(self._read, self.dtype.size, self.shape, self.offset, self.strides, costly).fill(start, out)
+            view = self.dtype.size, self.shape, self.offset, self.strides
+            Gatherer(self._read, *view, costly, self._read_runs).fill(start, out)
+
+    def _read_runs(self, position: int, stride: int, length: int, out: memoryview) -> bool:
+        """Reading the first one here has the blob's CRC checked at the end, as it is after any short read."""
+        (file, first), size = self.blob.locate(), self.dtype.size
+        if length * size >= LEAST_TRACKED or not kernels.read_runs or file.descriptor() < 0:
+            return False
+        self._read(position, out[: length * size])
+        return kernels.read_runs(file.descriptor(), first + position * size, stride * size, length * size, out)
 
     def _read(self, position: int, out: memoryview) -> None:
         self.blob.read_into(position * self.dtype.size, out)

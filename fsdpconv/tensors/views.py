@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fsdpconv.tensors.boxes import boxes_of_range, row_major_strides
-from fsdpconv.tensors.gathering import Gatherer, distance, is_contiguous, reach, strided_hint
+from fsdpconv.tensors.gathering import Gatherer, distance, is_contiguous, reach, strided_boundary, strided_hint
 from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape, Stretch
 
 
@@ -49,6 +49,9 @@ class Strided(LazyTensor):
 
     def block_hint(self) -> int:
         return max(self.source.block_hint(), strided_hint(self, self.strides))
+
+    def boundary(self, position: int) -> int:
+        return strided_boundary(self.shape, self.strides, position)
 
     def fill(self, start: int, out: memoryview) -> None:
         costly = self.source.block_hint() > BLOCK

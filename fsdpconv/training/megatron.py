@@ -1,6 +1,5 @@
 """A model as Megatron Core's GPTModel loads it from the torch_dist format."""
 
-import re
 from collections import defaultdict
 from itertools import product
 
@@ -11,12 +10,13 @@ from fsdpconv.names.templates import folded
 from fsdpconv.names.trainers.megatron import MEGATRON
 from fsdpconv.names.trainers.megatron_families import FAMILIES, family_of
 from fsdpconv.pipeline.results import Result
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors
 from fsdpconv.training import inversion
 
 # Megatron's trainers differ in how they store a gated delta net and a tower, and no config says which is wanted.
 MODEL_TYPES = [name for name, family in FAMILIES.items() if not family.has_gated_delta and "_vl" not in name]
-_LINEAR = re.compile(r"(.*\.(linear_\w+|eh_proj))\.weight")
+_LINEAR = regex(r"(.*\.(linear_\w+|eh_proj))\.weight")
 
 
 def megatron_state(result: Result, job: Job) -> dict[str, object]:

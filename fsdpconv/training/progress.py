@@ -1,7 +1,6 @@
 """The small files in which accelerate and the Trainer say how far a run has got."""
 
 import json
-import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,9 +10,10 @@ from fsdpconv.model.assets.file import Assets, copy_of, report_foreign_links
 from fsdpconv.model.folders import Folder
 from fsdpconv.readers.checkpoint import nested
 from fsdpconv.readers.pickles.format import load_file
+from fsdpconv.regexes import regex
 from fsdpconv.training.optimizer.moving import Optimizer
 
-PROGRESS_FILE = re.compile(r"trainer_state\.json|scheduler\.(pt|bin)|scaler\.pt|custom_checkpoint_[0-9]+\.pkl")
+PROGRESS_FILE = regex(r"trainer_state\.json|scheduler\.(pt|bin)|scaler\.pt|custom_checkpoint_[0-9]+\.pkl")
 _SCHEDULER = "scheduler.pt"
 _FOR_EACH_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
 

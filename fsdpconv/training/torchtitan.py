@@ -1,10 +1,9 @@
 """A model under the names of torchtitan 0.4."""
 
-import re
-
 from fsdpconv.job import Job
 from fsdpconv.names.trainers.torchtitan import TORCHTITAN
 from fsdpconv.pipeline.results import Result
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.computed import Zeros
 from fsdpconv.tensors.dtypes import F32
 from fsdpconv.tensors.lazy import Tensors
@@ -12,7 +11,7 @@ from fsdpconv.training import inversion
 
 MODEL_TYPES = [name for name in TORCHTITAN.model_types if not name.startswith("llama4")]  # 0.4 has none.
 # Each is how 0.4 spells a part of a name that earlier releases spelled otherwise.
-_NEWEST = re.compile(
+_NEWEST = regex(
     r"lm_head|\.attention(?=\.)|qkv_linear\.wqkv|inner_attention|feed_forward|routed_experts(?=\.w)|expert_bias_E"
     r"|w(13|2)\.(weight|bias)"
 )

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fsdpconv
+from fsdpconv.writers.sinks.local import write_back
 from tests.support.common import save_dcp
 
 OUT = "results/out"
@@ -84,3 +85,14 @@ def test_a_step_that_was_converted_without_a_flush_gets_one(events):
     fsdpconv.convert("run", OUT, step="all", fsync=False)
     assert fsdpconv.convert("run", OUT, step="all").steps[0].status == "skipped"
     assert identities(files_of(Path(OUT))) <= {flushed for flushed, _ in events}
+
+
+@pytest.mark.parametrize("fsync", [True, False])
+def test_little_of_a_file_is_ever_waiting_for_the_disk(fsync, monkeypatch):
+    calls, real = [], write_back._sync_file_range()
+    monkeypatch.setattr(write_back, "_sync_file_range", lambda: lambda *call: calls.append(call) or real(*call))
+    monkeypatch.setattr(write_back, "_MOST_DIRTY", 16 << 20)
+    torch.save({"weight": torch.ones(20 << 20)}, "model.pt")
+    fsdpconv.convert("model.pt", "out", fsync=fsync)
+    sent, awaited = (sum(stop - start for _, start, stop, flags in calls if flags == kind) >> 20 for kind in (2, 7))
+    assert (sent >= 64 and sent - 16 <= awaited) if fsync else not calls

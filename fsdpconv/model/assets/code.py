@@ -2,7 +2,6 @@
 
 import ast
 import posixpath
-import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,12 +11,13 @@ from fsdpconv.model.assets.file import Asset, Assets
 from fsdpconv.model.classes import similar_class_names
 from fsdpconv.model.folders import Folder
 from fsdpconv.notes import Notes
+from fsdpconv.regexes import regex
 from fsdpconv.text import some
 
 _FETCHING = ("cached_file", "get_file_from_repo", "hf_hub_download")
-_VOCABULARY = re.compile(r"[\w.-]+\.(tiktoken|model|spm|bpe|vocab|codes)|[\w.-]*(vocab|merges)[\w.-]*\.(txt|json)")
-_DATA_FILE = re.compile(r"(\w[\w-]*/)?\w[\w.-]*\.\w+")
-_OF_THE_MODEL = re.compile(r"(adapter_|generation_)?config\.json|(pytorch_|adapter_)?model[.-].*")
+_VOCABULARY = regex(r"[\w.-]+\.(tiktoken|model|spm|bpe|vocab|codes)|[\w.-]*(vocab|merges)[\w.-]*\.(txt|json)")
+_DATA_FILE = regex(r"(\w[\w-]*/)?\w[\w.-]*\.\w+")
+_OF_THE_MODEL = regex(r"(adapter_|generation_)?config\.json|(pytorch_|adapter_)?model[.-].*")
 
 
 def remote_code(settings: list[dict[str, Any]], folders: list[Folder], notes: Notes) -> Assets:

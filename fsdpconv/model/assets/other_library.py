@@ -1,6 +1,5 @@
 """The files around a config that is not transformers' or diffusers', such as LeRobot's or timm's."""
 
-import re
 from collections.abc import Iterator
 
 from fsdpconv import jsonfile
@@ -8,11 +7,12 @@ from fsdpconv.errors import Error
 from fsdpconv.model.assets.file import Asset, Assets, copy_of, streamed
 from fsdpconv.model.config import Config
 from fsdpconv.model.folders import Folder
+from fsdpconv.regexes import regex
 
 # Those that LeRobot and OpenCLIP open. timm and huggingface_hub's mixin need config.json alone.
-_SETTINGS = re.compile(r"config\.json|\w+_(pre|post)processor\.json|open_clip_config\.json")
+_SETTINGS = regex(r"config\.json|\w+_(pre|post)processor\.json|open_clip_config\.json")
 # What a setting may name, and needs: a normalizer's statistics, but no other set of weights.
-_STATE = re.compile(r"(?!.*model(-[0-9]+-of-[0-9]+)?\.)[\w.-]+\.(safetensors|npz|npy)")
+_STATE = regex(r"(?!.*model(-[0-9]+-of-[0-9]+)?\.)[\w.-]+\.(safetensors|npz|npy)")
 
 
 def is_surely_a_models(config: Config) -> bool:

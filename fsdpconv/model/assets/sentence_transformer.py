@@ -1,15 +1,14 @@
 """The files that make a folder a sentence-transformers model."""
 
-import re
-
 from fsdpconv import jsonfile
 from fsdpconv.model.assets.file import Asset, Assets, copy_of
 from fsdpconv.model.folders import OLD_TRANSFORMER_FOLDER, Folder
 from fsdpconv.model.sentence_transformer import MODULES, SentenceTransformerFolder
+from fsdpconv.regexes import regex
 
 # Old releases named the transformer's settings after its type, as in sentence_roberta_config.json.
-SETTINGS = re.compile(r"config_sentence_transformers\.json|sentence_[\w-]+_config\.json")
-_OF_A_MODULE = re.compile(r"(\w+_)?config\.json|tokenizer\.json")
+SETTINGS = regex(r"config_sentence_transformers\.json|sentence_[\w-]+_config\.json")
+_OF_A_MODULE = regex(r"(\w+_)?config\.json|tokenizer\.json")
 
 
 def sentence_transformer_files(encoder: SentenceTransformerFolder, folders: list[Folder]) -> Assets:

@@ -1,7 +1,6 @@
 """The tokenizer's files."""
 
 import json
-import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from fsdpconv.model.assets.code import data_files, remote_code
 from fsdpconv.model.assets.file import Assets, copy_of
 from fsdpconv.model.folders import CONFIG, TOKENIZER_SETTINGS, Folder
 from fsdpconv.notes import Notes
+from fsdpconv.regexes import regex
 from fsdpconv.text import some
 
 SETTINGS = TOKENIZER_SETTINGS
@@ -21,7 +21,7 @@ SPECIAL_TOKENS, _ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 _OTHER_SETTINGS = (SPECIAL_TOKENS, _ADDED_TOKENS, "normalizer.json")
 WHOLE = "tokenizer.json"
 # transformers, llama.cpp or mistral-common opens these, whatever the tokenizer's class is.
-_OF_ANY_CLASS = re.compile(r"tokenizer\.json|tekken\.json|tiktoken\.model|tokenizer\.model(\.v\d+)?")
+_OF_ANY_CLASS = regex(r"tokenizer\.json|tekken\.json|tiktoken\.model|tokenizer\.model(\.v\d+)?")
 _BPE = {"vocab.json", "merges.txt"}
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
 TABLE = Path(__file__).parents[1] / "tokenizers.json"

@@ -1,7 +1,5 @@
 """litgpt's dense models."""
 
-import re
-
 from fsdpconv.model.config import Config
 from fsdpconv.names.ops import Join, Op
 from fsdpconv.names.rules import Rule, rule
@@ -16,6 +14,7 @@ from fsdpconv.names.trainer import (
     without_padding,
 )
 from fsdpconv.names.trainers.litgpt_settings import validate_against_config
+from fsdpconv.regexes import regex
 
 _EMBEDDING = "transformer.wte"
 # Whether the rows go group by group, as they did in the module's old name, up to release 0.5.4.
@@ -96,7 +95,7 @@ def _falcon_groups(config: Config, heads: int) -> int:
 
 LITGPT = Trainer(
     "litgpt",
-    re.compile(r"transformer\.h\.\d+\.attn\.(qkv|attn)\.weight"),
+    regex(r"transformer\.h\.\d+\.attn\.(qkv|attn)\.weight"),
     tuple(_LAYERS),
     _rules,
     settings=lambda files: files.yaml("model_config.yaml"),

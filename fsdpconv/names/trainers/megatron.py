@@ -1,6 +1,5 @@
 """Megatron Core's GPTModel and HybridModel, with every tensor whole, and the multimodal models built around them."""
 
-import re
 from functools import partial
 
 from fsdpconv.errors import AmbiguousError, UnsupportedError
@@ -11,11 +10,12 @@ from fsdpconv.names.trainer import SavedRun, Trainer, layers, modules, vocabular
 from fsdpconv.names.trainers.megatron_families import FAMILIES, MULTIMODAL, family_of
 from fsdpconv.names.trainers.megatron_layers import TWINS, layer_rules, mlp
 from fsdpconv.names.trainers.megatron_settings import stored_settings, validate_against_config
+from fsdpconv.regexes import regex
 
 _TEXT = "language_model."
-_PREDICTION_LAYER = re.compile(r"(?:language_model\.)?mtp\.layers\.([0-9]{1,3})\.")
-_LAYER = re.compile(r"(?:language_model\.)?decoder\.layers\.([0-9]{1,3})\.")
-_FUSED_MLP = re.compile(r"(language_model\.)?(decoder|mtp)\..*\.linear_fc1\.weight[0-9]*")
+_PREDICTION_LAYER = regex(r"(?:language_model\.)?mtp\.layers\.([0-9]{1,3})\.")
+_LAYER = regex(r"(?:language_model\.)?decoder\.layers\.([0-9]{1,3})\.")
+_FUSED_MLP = regex(r"(language_model\.)?(decoder|mtp)\..*\.linear_fc1\.weight[0-9]*")
 _TENSOR_PARALLELISM = ("tensor_model_parallel_size", "expert_tensor_parallel_size")
 _LEAVES = ("weight", "bias")
 
@@ -135,9 +135,7 @@ def _saved_by_swift(files: SavedFiles) -> bool:
 
 MEGATRON = Trainer(
     "Megatron",
-    re.compile(
-        r"(language_model\.)?decoder\.layers\.(\d+\.)?self_attention\.(linear_proj|linear_qkv|out_proj)\.weight"
-    ),
+    regex(r"(language_model\.)?decoder\.layers\.(\d+\.)?self_attention\.(linear_proj|linear_qkv|out_proj)\.weight"),
     (*FAMILIES, *MULTIMODAL),
     _rules,
     ("output_layer.weight", f"{_TEXT}output_layer.weight"),

@@ -9,10 +9,11 @@ from fsdpconv.names.rules import Rule
 from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, validate_settings
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, SavedRun, Trainer, layers, modules, vocabulary
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LazyTensor
 
-SIGN = re.compile(r"tok_embeddings\.weight|layers\.\d+\.attention\.(wo|wq)\.weight")
-_RECOMPUTED = re.compile(r"(rope\.freqs|freqs_cis|rope_embeddings\.freqs_cis|.*\.inner_attention\.rope\.freqs)")
+SIGN = regex(r"tok_embeddings\.weight|layers\.\d+\.attention\.(wo|wq)\.weight")
+_RECOMPUTED = regex(r"(rope\.freqs|freqs_cis|rope_embeddings\.freqs_cis|.*\.inner_attention\.rope\.freqs)")
 _TIED_HEAD = "output.tied_module"
 
 LAYER = modules(
@@ -71,13 +72,13 @@ META = Trainer(
 )
 LINGUA = META._replace(
     name="lingua",
-    sign=re.compile(re.escape(_HEADS[1])),
+    sign=regex(re.escape(_HEADS[1])),
     saved=_saved_by_lingua,
     shares_names=lambda other, *_, has_saved: other is META and has_saved,
 )
 GPT_FAST = Trainer(
     "gpt-fast",
-    re.compile(r"layers\.\d+\.attention\.wqkv\.weight"),
+    regex(r"layers\.\d+\.attention\.wqkv\.weight"),
     ("llama", "mistral", "qwen2"),
     _gpt_fast_rules,
     _HEADS,

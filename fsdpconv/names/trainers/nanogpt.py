@@ -1,6 +1,5 @@
 """nanoGPT has GPT-2's names, but its layers are nn.Linear, which stores the transpose of what Conv1D does."""
 
-import re
 from typing import Any
 
 from fsdpconv.model.config import Config
@@ -10,10 +9,11 @@ from fsdpconv.names.saved_files import SavedFiles, dict_at
 from fsdpconv.names.settings import Words, validate_settings
 from fsdpconv.names.trainer import SavedRun, Trainer, layers, vocabulary, without_padding
 from fsdpconv.readers.checkpoint import nested
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LazyTensor
 
 _ENDS = ("transformer.wte", "lm_head")
-_MASK = re.compile(r"transformer\.h\.\d+\.attn\.bias")
+_MASK = regex(r"transformer\.h\.\d+\.attn\.bias")
 
 
 def _rules(run: SavedRun) -> list[Rule]:
@@ -62,7 +62,7 @@ def _is_redundant(name: str, tensor: LazyTensor, config: Config) -> bool:
 
 NANOGPT = Trainer(
     "nanoGPT",
-    re.compile(r"transformer\.h\.0\.attn\.c_attn\.weight"),
+    regex(r"transformer\.h\.0\.attn\.c_attn\.weight"),
     ("gpt2",),
     _rules,
     is_redundant=_is_redundant,

@@ -1,13 +1,12 @@
 """nanotron's Llama and Qwen2."""
 
-import re
-
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.names.attention_settings import UNSCALED, Setting, compare_scaling, compare_theta, compare_windows
 from fsdpconv.names.ops import Split
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.settings import Pair, Words, report_differences, unsupported, validate_settings
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, SavedRun, Trainer, modules, vocabulary, without_padding
+from fsdpconv.regexes import regex
 
 _EMBEDDING, _HEAD = "model.token_position_embeddings.pp_block.token_embedding", "model.lm_head.pp_block"
 
@@ -48,7 +47,7 @@ def _rules(run: SavedRun) -> list[Rule]:
 
 NANOTRON = Trainer(
     "nanotron",
-    re.compile(r"model\.decoder\.\d+\.pp_block\.attn\.o_proj\.weight"),
+    regex(r"model\.decoder\.\d+\.pp_block\.attn\.o_proj\.weight"),
     ("llama", "qwen2"),
     _rules,
     (f"{_HEAD}.weight",),

@@ -1,7 +1,5 @@
 """OLMo-core's dense transformers."""
 
-import re
-
 from fsdpconv.errors import DamagedError
 from fsdpconv.names.ops import Shift
 from fsdpconv.names.rules import Rule, rule
@@ -16,6 +14,7 @@ from fsdpconv.names.trainer import (
     without_padding,
 )
 from fsdpconv.names.trainers.olmo_core_settings import stored_settings, validate_against_config
+from fsdpconv.regexes import regex
 
 _LAYER = {
     "attention.w_out": "self_attn.o_proj",
@@ -62,5 +61,5 @@ def _rules(run: SavedRun) -> list[Rule]:
 
 
 OLMO_CORE = Trainer(
-    "OLMo-core", re.compile(r"blocks\.\d+\.attention\.w_out\.weight"), tuple(_BLOCKS), _rules, settings=stored_settings
+    "OLMo-core", regex(r"blocks\.\d+\.attention\.w_out\.weight"), tuple(_BLOCKS), _rules, settings=stored_settings
 )

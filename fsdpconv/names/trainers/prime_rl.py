@@ -1,6 +1,5 @@
 """prime-rl's mixtures, which have transformers' names around torchtitan's experts. DeepSpeed's AutoEP has those too."""
 
-import re
 from typing import Any
 
 from fsdpconv.model.config import Config
@@ -9,6 +8,7 @@ from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.saved_files import SavedFiles, is_plain
 from fsdpconv.names.settings import Pair, report_differences, unsupported
 from fsdpconv.names.trainer import SavedRun, Trainer, layers
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LazyTensor
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -82,7 +82,7 @@ def _is_redundant(name: str, tensor: LazyTensor, config: Config) -> bool:
 
 PRIME_RL = Trainer(
     "prime-rl",
-    re.compile(r"model\.layers\.\d+\.mlp\.router\.gate\.weight"),
+    regex(r"model\.layers\.\d+\.mlp\.router\.gate\.weight"),
     _MODEL_TYPES,
     _rules,
     # Some models, such as AFMoE, are published with such a router.

@@ -1,6 +1,5 @@
 """torchtitan's models, in the spellings of its releases from 0.1 to 0.4. It began with Meta's names."""
 
-import re
 from collections.abc import Iterator
 
 from fsdpconv.errors import parsing
@@ -10,17 +9,16 @@ from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.settings import Pair, report_differences
 from fsdpconv.names.trainer import LLAMA_ENDS, SavedRun, Trainer, layers, modules, vocabulary
 from fsdpconv.names.trainers.torchtitan_layers import DEEPSEEK, layer_rules
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 
-_SIGN = re.compile(
+_SIGN = regex(
     r"layers\.\d+\.(attention\.(qkv_linear\.\w+|q_norm|wkv_a)\.weight|feed_forward\.w13\.weight"
     r"|(moe|feed_forward)\.router\.gate\.weight|(attention|attn)\.in_proj_q\.weight)"
 )
-_RECOMPUTED = re.compile(
-    r"freqs_cis|rope_cache|(mtp_)?layers\.\d+\.(moe|feed_forward)\.(router\.)?tokens_per_expert(_E)?"
-)
-_EXPERT_BIAS = re.compile(r"layers\.\d+\.(moe|feed_forward)\.(router\.)?expert_bias(_E)?")
-_PREDICTION_LAYER = re.compile(r"mtp_layers\.([0-9]{1,3})\.")
+_RECOMPUTED = regex(r"freqs_cis|rope_cache|(mtp_)?layers\.\d+\.(moe|feed_forward)\.(router\.)?tokens_per_expert(_E)?")
+_EXPERT_BIAS = regex(r"layers\.\d+\.(moe|feed_forward)\.(router\.)?expert_bias(_E)?")
+_PREDICTION_LAYER = regex(r"mtp_layers\.([0-9]{1,3})\.")
 _WITH_TOWER = ("llama4", "qwen3_5", "qwen3_5_moe")
 
 

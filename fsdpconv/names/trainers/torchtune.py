@@ -1,10 +1,9 @@
 """torchtune's text models."""
 
-import re
-
 from fsdpconv.names.ops import Join
 from fsdpconv.names.rules import Rule, rule
 from fsdpconv.names.trainer import LLAMA_ENDS, Attention, SavedRun, Trainer, layers, modules, vocabulary
+from fsdpconv.regexes import regex
 
 # Its RoPE rotates neighbouring rows together, except for the families that it has written one of their own for.
 _PAIRED = ("llama", "mistral", "gemma", "gemma2")
@@ -41,7 +40,7 @@ def _rules(run: SavedRun) -> list[Rule]:
 
 TORCHTUNE = Trainer(
     "torchtune",
-    re.compile(r"layers\.\d+\.(sa_norm\.scale|attn\.output_proj\.weight)"),
+    regex(r"layers\.\d+\.(sa_norm\.scale|attn\.output_proj\.weight)"),
     (*_PAIRED, "phi3", "qwen2", "qwen3"),
     _rules,
     ("output.weight",),

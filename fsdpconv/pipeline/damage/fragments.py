@@ -1,12 +1,11 @@
 """Parameters that were saved while they were sharded."""
 
-import re
-
 from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import Tensors
 
-_MATRIX = re.compile(r"(^|\.)(embed_tokens|wte|lm_head|[qkvo]_proj|query_key_value|c_attn)\.weight$")
+_MATRIX = regex(r"(^|\.)(embed_tokens|wte|lm_head|[qkvo]_proj|query_key_value|c_attn)\.weight$")
 
 
 def refuse_fragments(tensors: Tensors) -> None:

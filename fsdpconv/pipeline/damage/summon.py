@@ -4,7 +4,6 @@ On leaving the context, rank r >= 1 of a nested unit shards its own shard again 
 shard's start. With W ranks, shards of S elements and c = ceil(S / W), shard[:c] then equals shard[r * c:(r + 1) * c].
 """
 
-import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +13,7 @@ from fsdpconv.flat.cutting import ALIGNMENTS
 from fsdpconv.model import roles
 from fsdpconv.names.templates import folded
 from fsdpconv.problems import Problem
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.lazy import LARGE_BLOCK, LazyTensor, Tensors
 from fsdpconv.text import natural, some
 
@@ -24,7 +24,7 @@ _UNSIGNED = {2: "H", 4: "I", 8: "Q"}
 _MOST_RANKS_PROBED = 8
 _MOST_BLOCKS_PROBED = 4
 _LEAST_VARIETY = 8
-_BLOCK = re.compile(r".*?\.[0-9]+(?=\.)")
+_BLOCK = regex(r".*?\.[0-9]+(?=\.)")
 # The usual order of a decoder block's modules, for files that have sorted their tensors.
 _CONVENTION = (
     "ln_1",

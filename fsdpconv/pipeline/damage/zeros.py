@@ -1,13 +1,13 @@
 """Weights that are zero on some ranks and not on the others, as when only some ranks' slices were gathered."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 from fsdpconv.model import roles
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.assembled import Assembled, Piece
 from fsdpconv.tensors.boxes import row_major_strides
 from fsdpconv.tensors.gathering import distance
@@ -19,7 +19,7 @@ from fsdpconv.tensors.views import Slice
 _TELLING_ZEROS = 4
 # Reserved tokens are never trained, and may fill a few of many shards.
 _UNTRAINED_SHARE = 1 / 16
-_EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
+_EXPERT = regex(r"(?<=experts\.)[0-9]+")
 
 
 class ZeroShards(NamedTuple):

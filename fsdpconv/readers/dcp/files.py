@@ -1,19 +1,19 @@
 """The files of a DCP checkpoint, which may lie in several folders, and whether they are whole."""
 
-import re
 from collections import defaultdict
 
 from fsdpconv.codes import Code
 from fsdpconv.errors import DamagedError, Error, truncated
 from fsdpconv.readers.checkpoint import contained
 from fsdpconv.readers.format import Candidate
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import File, Place
 from fsdpconv.tensors.dtypes import U8
 from fsdpconv.tensors.lazy import same_bytes
 from fsdpconv.tensors.stored import Blob, Stored
 from fsdpconv.text import natural, some
 
-_RANK = re.compile(r"__([0-9]{1,9})[_.]")
+_RANK = regex(r"__([0-9]{1,9})[_.]")
 
 
 def rank_of(name: str) -> int | None:

@@ -1,6 +1,5 @@
 """Claims a DCP folder, and reads its one `.metadata` or each rank's."""
 
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -17,15 +16,16 @@ from fsdpconv.readers.dcp.items import Items
 from fsdpconv.readers.dcp.scan import scan
 from fsdpconv.readers.dcp.table import Table
 from fsdpconv.readers.format import Candidate, Format
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import File, Place
 from fsdpconv.text import natural, some
 
 METADATA = ".metadata"
-OWN_DATA_FILE = re.compile(r"fsdpconv-[0-9]+\.distcp")
+OWN_DATA_FILE = regex(r"fsdpconv-[0-9]+\.distcp")
 """What to-dcp writes. torch names its own after their ranks."""
 _UNFINISHED_METADATA = ".metadata.tmp"
-_RANK_METADATA = re.compile(r"__[0-9]+\.metadata")
-_WORTH_SCANNING = 256 << 10
+_RANK_METADATA = regex(r"__[0-9]+\.metadata")
+_WORTH_SCANNING = 32 << 10
 _LARGE_METADATA = 64 << 20
 _MUCH_NEWER_SECONDS = 1800
 

@@ -20,6 +20,7 @@ from fsdpconv.containers.pickle_machine import Machine, Unusual, value_of
 from fsdpconv.containers.torch_tensors import naturals
 from fsdpconv.containers.unpickler import Record, kind_of
 from fsdpconv.readers.dcp.items import Items
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import File
 
 _BATCH_BYTES = 1 << 18
@@ -39,7 +40,7 @@ _NAME = rb"\x8c.[^\x94]*+\x94"
 _CORNER = rb"%s\(?(?:K.|M..|J....)++[\x85-\x87t]\x94\x85\x94R\x94" % _RECALL
 _OBJECT = rb"\)\x81\x94\}\x94\("
 _ITEM = rb"(?:u\()?+%s" + _OBJECT + rb"%s(%s)%s(?:K.|M..|J....|N)%s(%s)ub%s" + _OBJECT + rb"%s(%s)%s%s%s%sub"
-_PATH = re.compile(rb"(%s|%s)(%s)(%s)\x86\x94" % (_RECALL, _NAME, _RECALL, _NAME), re.DOTALL)
+_PATH = regex(rb"(%s|%s)(%s)(%s)\x86\x94" % (_RECALL, _NAME, _RECALL, _NAME), re.DOTALL)
 _LABELS = ("MetadataIndex", "fqn", "index", "offset", "_StorageInfo", "relative_path", "offset", "length")
 
 

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -19,7 +19,6 @@ from fsdpconv.tensors.dtypes import DType
 from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape
 
 LARGEST_CHUNK = 256 << 10
-_read_chunks: Callable[..., int] | None = getattr(kernels.native, "read_chunks", None)
 
 
 class Source:
@@ -108,7 +107,7 @@ class SmallChunks(Assembled):
         return True
 
     def reads_from_python(self) -> int:
-        return len(self._cut.runs if _read_chunks else self._rows)
+        return len(self._cut.runs if kernels.read_chunks else self._rows)
 
     def block_hint(self) -> int:
         return BLOCK
@@ -139,10 +138,10 @@ class SmallChunks(Assembled):
         source, rows = self._source, self._rows[first:stop]
         length = source.items.lengths[rows[0]]
         template = source.headers.templates.get((self.dtype, self._cut.boxes[first][1], length))
-        if not (_read_chunks and template and template.is_plain and template.is_trailed):
+        if not (kernels.read_chunks and template and template.is_plain and template.is_trailed):
             return False
         shift = _shift(template.view.blob.size)
-        if _read_chunks(rows, source.columns(), template.prefix, length, shift, out) != crc32(out):
+        if kernels.read_chunks(rows, source.columns(), template.prefix, length, shift, out) != crc32(out):
             return False
         self._checked |= (1 << stop) - (1 << first)
         return True

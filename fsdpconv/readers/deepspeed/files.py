@@ -1,6 +1,5 @@
 """The files in a DeepSpeed tag folder, and the kinds of parallelism that their names give away."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,15 +10,14 @@ from fsdpconv.containers.torch_tensors import is_tensor, plain_tensor
 from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.pickles.tree import plain_value
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.text import rank_list
 
-NAME = re.compile(
-    r"(bf16_)?(zero_pp_rank_(?P<rank>[0-9]+)_?)?mp_rank_(?P<slice>[0-9]+)_(?P<kind>model|optim)_states\.pt"
-)
-PIPELINE_LAYER = re.compile(r"layer_(?P<layer>[0-9]+)(-model_(?P<slice>[0-9]+))?-model_states\.pt")
-EXPERT = re.compile(
+NAME = regex(r"(bf16_)?(zero_pp_rank_(?P<rank>[0-9]+)_?)?mp_rank_(?P<slice>[0-9]+)_(?P<kind>model|optim)_states\.pt")
+PIPELINE_LAYER = regex(r"layer_(?P<layer>[0-9]+)(-model_(?P<slice>[0-9]+))?-model_states\.pt")
+EXPERT = regex(
     r"(layer_(?P<layer>[0-9]+)_)?(expert_(?P<expert>[0-9]+)|expp_rank_[0-9]+)_mp_rank_(?P<slice>[0-9]+)"
     r"_(model|optim)_states\.pt"
 )

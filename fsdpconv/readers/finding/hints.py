@@ -4,21 +4,22 @@ import re
 
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.subtrees import OPTIMIZER
+from fsdpconv.regexes import regex
 
 # optimizer_0, rng_state_*.pth, training_args.bin, meta.pt
-_TRAINING_STATE = re.compile(
+_TRAINING_STATE = regex(
     r"(^|[_.-])(optim|optimizers?|schedulers?|rng|random_states?|extra_state|training_args|scaler|sampler|"
     r"data_?loader|custom_checkpoint|dl_state_dict|(pre|post)processor)([_.0-9*-]|$)|^(meta|common|data|data_\*|data_state|train_params|spk_dict)\.pt$",
     re.IGNORECASE,
 )
 # checkpoint-500, global_step_10, or a bare number
-_STEP = re.compile(r"(checkpoint|ckpt|step|epoch|iter|iteration|^)[-_=]?[0-9]+", re.IGNORECASE)
+_STEP = regex(r"(checkpoint|ckpt|step|epoch|iter|iteration|^)[-_=]?[0-9]+", re.IGNORECASE)
 # model.safetensors, pytorch_model-*-of-00003.bin, consolidated.00.pth
-_CONSOLIDATED = re.compile(
+_CONSOLIDATED = regex(
     r"((diffusion_)?pytorch_|adapter_|full_)?model(_fsdp|_state_dict)?(-\*[-of0-9]*)?\.\w+|consolidated\b.*"
 )
 # Other forms of the weights that lie beside them: diffusers' variants, and its spelling of an adapter.
-_BY_PRODUCT = re.compile(r"diffusion_pytorch_model\.(b?fp?16|non_ema)\b.*|pytorch_lora_weights\.safetensors")
+_BY_PRODUCT = regex(r"diffusion_pytorch_model\.(b?fp?16|non_ema)\b.*|pytorch_lora_weights\.safetensors")
 
 
 def names_a_step(name: str) -> bool:

@@ -6,9 +6,10 @@ from fsdpconv.errors import Error
 from fsdpconv.readers.finding.hints import is_named_as_consolidated, is_named_as_state
 from fsdpconv.readers.finding.search import search
 from fsdpconv.readers.format import Candidate
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 
-_SECOND_MODEL = re.compile(r"(^|[/_.-])(?i:critic|ema|swa|ref|reference|reward|rm|teacher|value)(?![a-z])")
+_SECOND_MODEL = regex(r"(^|[/_.-])(?i:critic|ema|swa|ref|reference|reward|rm|teacher|value)(?![a-z])")
 # These say how many files they have.
 _SELF_DESCRIBING = ("dcp", "deepspeed", "megatron-ranks", "nanotron")
 

@@ -13,12 +13,13 @@ from fsdpconv.readers.finding.search import is_searched, search
 from fsdpconv.readers.finding.step_names import StepName, parse_step
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.text import natural, some
 
 _DEEPEST = 4
-_EXTENSION = re.compile(r"([-_.]?rank[-_]?\*)?\.[a-z]+$")
-_DERIVED = re.compile(r"(?<![a-z])(ema|swa|avg|average|best|hf|merged|export|unsharded|universal)(?![a-z])", re.I)
+_EXTENSION = regex(r"([-_.]?rank[-_]?\*)?\.[a-z]+$")
+_DERIVED = regex(r"(?<![a-z])(ema|swa|avg|average|best|hf|merged|export|unsharded|universal)(?![a-z])", re.I)
 
 
 class Entry(NamedTuple):

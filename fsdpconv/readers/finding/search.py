@@ -13,12 +13,13 @@ from fsdpconv.readers.finding.hints import is_named_as_state, names_a_step, step
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import FORMATS, candidates_in
 from fsdpconv.readers.series.file_names import is_i_of_n, is_worker_folder, names_a_rank
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.text import natural
 
 _DEEPEST = 5
 # A sentence-transformers model's later modules, which are read along with its transformer, and its exported copies.
-_MODULE_FOLDER = re.compile(r"[1-9][0-9]*_[A-Z]\w*|onnx|openvino")
+_MODULE_FOLDER = regex(r"[1-9][0-9]*_[A-Z]\w*|onnx|openvino")
 _SKIPPED_FOLDERS = ("__MACOSX", "__pycache__", "wandb", "lost+found", "node_modules", "site-packages")
 
 

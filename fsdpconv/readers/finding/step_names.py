@@ -3,18 +3,20 @@
 import re
 from typing import NamedTuple
 
+from fsdpconv.regexes import regex
+
 _NUMBER = r"[-_=.]?([0-9]{1,18})(k(?![a-z]))?"
-_EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep){_NUMBER}", re.I)
+_EPOCH = regex(rf"(?<![a-z])(?:epoch|ep){_NUMBER}", re.I)
 # Best first: epoch=2-step=500 or ep2-ba500, checkpoint-500, 0000500, epoch_2.
 _COUNTERS = (
-    re.compile(rf"(?:step|iter|iteration|(?<![a-z])ba)s?{_NUMBER}", re.I),
-    re.compile(rf"(?:checkpoint|ckpt)(?:-[0-9]{{1,3}}(?=-[0-9]+$))?{_NUMBER}", re.I),  # Also checkpoint-EPOCH-STEP.
-    re.compile(r"^([0-9]{1,18})()(?:\.\w+)?$"),
+    regex(rf"(?:step|iter|iteration|(?<![a-z])ba)s?{_NUMBER}", re.I),
+    regex(rf"(?:checkpoint|ckpt)(?:-[0-9]{{1,3}}(?=-[0-9]+$))?{_NUMBER}", re.I),  # Also checkpoint-EPOCH-STEP.
+    regex(r"^([0-9]{1,18})()(?:\.\w+)?$"),
     _EPOCH,
 )
-_TEMPORARY = re.compile(r"^(tmp|temp)[-_.]|[-_.](tmp|temp|unfinished|incomplete)$", re.I)
+_TEMPORARY = regex(r"^(tmp|temp)[-_.]|[-_.](tmp|temp|unfinished|incomplete)$", re.I)
 # Lightning adds these to a name that it has used before, and to its newest.
-_VARIANT = re.compile(r"-v([0-9]{1,9})$|-last$")
+_VARIANT = regex(r"-v([0-9]{1,9})$|-last$")
 
 
 class StepName(NamedTuple):

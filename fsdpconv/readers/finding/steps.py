@@ -3,7 +3,6 @@
 import hashlib
 import operator
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -20,12 +19,13 @@ from fsdpconv.readers.finding.locate import locate
 from fsdpconv.readers.finding.runs import Entry, steps_in
 from fsdpconv.readers.finding.step_names import step_number
 from fsdpconv.readers.format import Candidate
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.storage.open_files import OpenFiles
 from fsdpconv.text import number_ranges, some
 
 # Trainers write these after the weights. A step that lacks one which the step before it has is not finished.
-_WRITTEN_LATE = re.compile(r"trainer_state\.json|huggingface|config\.json|metadata\.json|latest|.*(optim_states\.pt)")
+_WRITTEN_LATE = regex(r"trainer_state\.json|huggingface|config\.json|metadata\.json|latest|.*(optim_states\.pt)")
 # In these, beside the steps, they name the last one that they have finished.
 _TRACKERS = ("latest_checkpointed_iteration.txt", "latest")
 _STEPS_IN_FLIGHT = 3

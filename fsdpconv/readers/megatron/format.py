@@ -1,6 +1,5 @@
 """Finds the file of each rank, and proves that they are all there and of one step."""
 
-import re
 from itertools import product
 from typing import Any
 
@@ -15,11 +14,12 @@ from fsdpconv.readers.format import Candidate, Format
 from fsdpconv.readers.megatron.joining import Rank, join_ranks
 from fsdpconv.readers.pickles.format import load_file
 from fsdpconv.readers.series.rank_file import RankFile
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
 
 # The tensor-parallel rank; then the pipeline stage and the expert-parallel rank, each only where there are several.
-_FOLDER = re.compile(r"mp_rank_[0-9]{2,4}(_[0-9]{3,4}){0,2}")
+_FOLDER = regex(r"mp_rank_[0-9]{2,4}(_[0-9]{3,4}){0,2}")
 _FILE = "model_optim_rng.pt"
 _SIZES = tuple(f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 # Some arguments that all ranks share, and in which two runs are likely to differ.

@@ -14,22 +14,23 @@ from fsdpconv.errors import DamagedError, UnsupportedError
 from fsdpconv.readers.series.rank_file import RankFile
 from fsdpconv.readers.slices import join_sections
 from fsdpconv.readers.wrappers import unwrapped
+from fsdpconv.regexes import regex
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import concatenate
 from fsdpconv.tensors.copies import CopyKind, one_or_copies
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, Unreadable
 
 # With a virtual pipeline, a rank has several chunks of the model.
-_CHUNK = re.compile(r"model([0-9]{0,4})")
-_LAYER = re.compile(r"(.*?(?:decoder|mtp)\.layers\.)([0-9]+)(\..*)")
-_EXPERT = re.compile(r"(.*\.experts\.)(?:local_experts\.([0-9]+)\.(.+)|(linear_fc[12]\.(?:weight|bias))([0-9]+))")
-_BY_ROWS = re.compile(
+_CHUNK = regex(r"model([0-9]{0,4})")
+_LAYER = regex(r"(.*?(?:decoder|mtp)\.layers\.)([0-9]+)(\..*)")
+_EXPERT = regex(r"(.*\.experts\.)(?:local_experts\.([0-9]+)\.(.+)|(linear_fc[12]\.(?:weight|bias))([0-9]+))")
+_BY_ROWS = regex(
     r"(word_embeddings|output_layer|eh_proj|linear_(qkv|q_proj|q_up_proj|kv_up_proj|fc1))\.(weight|bias)$"
     r"|self_attention\.(A_log|dt_bias|core_attention\.softmax_offset)$"
 )
-_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|self_attention\.out_proj)\.weight$")
-_DOWN = re.compile(r"linear_(q|kv)_down_proj\.weight$")
-_GATED_DELTA = re.compile(r"self_attention\.(in_proj|conv1d)\.weight$")
+_BY_COLUMNS = regex(r"(linear_proj|linear_fc2|self_attention\.out_proj)\.weight$")
+_DOWN = regex(r"linear_(q|kv)_down_proj\.weight$")
+_GATED_DELTA = regex(r"self_attention\.(in_proj|conv1d)\.weight$")
 # These are transformers' own modules, whole on every rank, whatever their names.
 _WHOLE_TOWER = ("visual.", "vision_tower.")
 

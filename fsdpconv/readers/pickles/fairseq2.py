@@ -10,14 +10,15 @@ from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
 from fsdpconv.readers.format import Candidate, Format
 from fsdpconv.readers.pickles.format import load_file
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.assembled import concatenate
 from fsdpconv.tensors.copies import CopyKind, one_or_copies
 from fsdpconv.tensors.lazy import LazyTensor, Unreadable
 
-_FILE = re.compile(r"sdp_([0-9]{2,6})\.pt")
-_STAGE = re.compile(r"pp_([0-9]{2,6})")
-_SLICE = re.compile(r"tp_([0-9]{2,6})")
+_FILE = regex(r"sdp_([0-9]{2,6})\.pt")
+_STAGE = regex(r"pp_([0-9]{2,6})")
+_SLICE = regex(r"tp_([0-9]{2,6})")
 
 
 def _claim(folder: Place, names: list[str]) -> list[Candidate]:

@@ -16,9 +16,10 @@ from fsdpconv.readers.pickles.tree import Tree, plain_value
 from fsdpconv.readers.series.grouping import INDEX_SUFFIX, group_files
 from fsdpconv.readers.series.rank_file import RankFile
 from fsdpconv.readers.series.reading import read_series
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 
-_EXTENSION = re.compile(r"\.(pt|pth|bin|ckpt|pkl|pth\.tar|pt\.tar)$", re.IGNORECASE)
+_EXTENSION = regex(r"\.(pt|pth|bin|ckpt|pkl|pth\.tar|pt\.tar)$", re.IGNORECASE)
 
 
 def _claim(folder: Place, names: list[str]) -> list[Candidate]:

@@ -1,14 +1,13 @@
 """The consolidated.NN.pth of Meta's Llama releases, each of which has one tensor-parallel slice of every matrix."""
 
-import re
-
 from fsdpconv.readers.checkpoint import Checkpoint
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.assembled import concatenate
 from fsdpconv.tensors.copies import Copies
 
-_FILE = re.compile(r".*\bconsolidated\.[0-9]{2}\.pth")
-_BY_ROWS = re.compile(r"output\.weight|layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13])\.weight")
-_BY_COLUMNS = re.compile(r"layers\.\d+\.(attention\.wo|feed_forward\.w2)\.weight")
+_FILE = regex(r".*\bconsolidated\.[0-9]{2}\.pth")
+_BY_ROWS = regex(r"output\.weight|layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13])\.weight")
+_BY_COLUMNS = regex(r"layers\.\d+\.(attention\.wo|feed_forward\.w2)\.weight")
 _EMBEDDING = "tok_embeddings.weight"
 
 

@@ -11,6 +11,7 @@ from fsdpconv.notes import Notes
 from fsdpconv.parallel import open_each
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.format import Candidate, Format
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors import views
 from fsdpconv.tensors.assembled import Piece, assemble
@@ -19,7 +20,7 @@ from fsdpconv.tensors.lazy import LazyTensor, Shape
 from fsdpconv.text import rank_list
 
 _METADATA, _WEIGHTS = "checkpoint_metadata.json", "model"
-_FILE = re.compile(
+_FILE = regex(
     r"model_(?P<leaf>\w+?)(_pp-rank-[0-9]+-of-[0-9]+_tp-rank-(?P<rank>[0-9]{1,6})-of-(?P<ranks>[0-9]{1,6})"
     r"(_exp-rank-[0-9]+-of-(?P<groups>[0-9]+))?)?\.safetensors"
 )

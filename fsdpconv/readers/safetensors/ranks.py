@@ -10,13 +10,14 @@ from fsdpconv.errors import DamagedError, parsing
 from fsdpconv.notes import Notes
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.readers.format import Candidate, Format
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.assembled import Piece, assemble
 from fsdpconv.tensors.copies import merge_replicas
 from fsdpconv.tensors.lazy import LazyTensor, Unreadable
 from fsdpconv.text import natural, rank_list, some
 
-_NAME = re.compile(r"shard-([0-9]+)-model-([0-9]+)-of-([0-9]+)\.safetensors")
+_NAME = regex(r"shard-([0-9]+)-model-([0-9]+)-of-([0-9]+)\.safetensors")
 _ADVICE = "If each node saved to its own disk, pass every node's folder as SRC; otherwise those shards are lost."
 
 

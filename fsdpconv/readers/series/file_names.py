@@ -3,19 +3,20 @@
 import re
 
 from fsdpconv import limits
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.text import natural
 
 _WORKER = r"rank|shard|node|host|worker|machine|proc|process|gpu"
 # rank3, shard_03, tp1
-_RANK = re.compile(rf"(?:{_WORKER}|(?<![a-z])(?:r|[dtpem]p))[-_.]?([0-9]+)", re.IGNORECASE)
-_I_OF_N = re.compile(r"([0-9]+)[-_]of[-_]([0-9]+)")
+_RANK = regex(rf"(?:{_WORKER}|(?<![a-z])(?:r|[dtpem]p))[-_.]?([0-9]+)", re.IGNORECASE)
+_I_OF_N = regex(r"([0-9]+)[-_]of[-_]([0-9]+)")
 # world_size_8, or the 8 of rank-3-of-8
-_WORLD = re.compile(r"world_?size[-_]?([0-9]+)|rank[-_]?[0-9]+[-_]of[-_]([0-9]+)")
+_WORLD = regex(r"world_?size[-_]?([0-9]+)|rank[-_]?[0-9]+[-_]of[-_]([0-9]+)")
 # What stands before the numbers of step_100, fp16 and v2
-_NOT_A_RANK = re.compile(r"(?:step|epoch|iter|iteration|checkpoint|ckpt|size|fp|bf|int|v)[-_=.]?$", re.IGNORECASE)
+_NOT_A_RANK = regex(r"(?:step|epoch|iter|iteration|checkpoint|ckpt|size|fp|bf|int|v)[-_=.]?$", re.IGNORECASE)
 # rank_3, mp_rank_00, pp_01
-_WORKER_FOLDER = re.compile(rf"((global|local|[dtpem]p)[-_])?({_WORKER})[-_.]?[0-9]+|[pt]p_[0-9]+", re.IGNORECASE)
+_WORKER_FOLDER = regex(rf"((global|local|[dtpem]p)[-_])?({_WORKER})[-_.]?[0-9]+|[pt]p_[0-9]+", re.IGNORECASE)
 
 
 def _counters(name: str) -> list[tuple[int, int]]:

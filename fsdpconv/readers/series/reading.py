@@ -1,6 +1,5 @@
 """Decides which files of a numbered series to read, and reads them as one checkpoint."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,10 +13,11 @@ from fsdpconv.readers.series.file_names import is_i_of_n, names_a_rank
 from fsdpconv.readers.series.grouping import require_promised, resolve_series
 from fsdpconv.readers.series.merging import load_each, merge
 from fsdpconv.readers.series.rank_file import RankFile
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.lazy import LazyTensor, same_bytes
 
-_SLICED = re.compile(r"flat_param|_fsdp_shard|shard_metadata")
+_SLICED = regex(r"flat_param|_fsdp_shard|shard_metadata")
 
 
 def read_series(format: str, candidate: Candidate, load: Callable[[Place], RankFile], notes: Notes) -> Checkpoint:

@@ -19,14 +19,15 @@ from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.pickles.format import PICKLES
 from fsdpconv.readers.series.grouping import group_files
 from fsdpconv.readers.subtrees import weight_groups
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
 from fsdpconv.training.optimizer import pairing
 from fsdpconv.training.optimizer.pairing import OPTIMIZER
 
-_KEY = re.compile(rf"{OPTIMIZER}|exp_avg|momentum_buffer|square_avg", re.I)
-_FILE = re.compile(rf"{OPTIMIZER}|(recipe|train|trainer|training)_state", re.I)
-_FOLDER = re.compile(rf"{_FILE.pattern}|^global_step", re.I)
+_KEY = regex(rf"{OPTIMIZER}|exp_avg|momentum_buffer|square_avg", re.I)
+_FILE = regex(rf"{OPTIMIZER}|(recipe|train|trainer|training)_state", re.I)
+_FOLDER = regex(rf"{_FILE.pattern}|^global_step", re.I)
 # Where trainers put a gathered copy of the weights, inside the folder of their step.
 _COPY_FOLDERS = ("huggingface", "consolidated", "hf_model")
 

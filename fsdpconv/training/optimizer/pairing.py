@@ -14,11 +14,12 @@ from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.series.merging import STEP_KEYS
 from fsdpconv.readers.subtrees import is_an_average, select_weights, weight_groups
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 
 OPTIMIZER = r"(?<![a-z])(opt|optims?|optimi[sz]ers?|adamw?)(?![a-z])"
 # The parts of a name that say what it holds or which rank saved it, and not of which step or model it is.
-_USUAL = re.compile(
+_USUAL = regex(
     rf"{OPTIMIZER}|world_?size[-_]?[0-9]+|(rank|shard|node|[dtps]+p)[-_.]?[0-9]+|[-_0-9]+of[-_][0-9]+|^global_step[0-9]+$"
     r"|(?<![a-z])(diffusion|pytorch|model|module|net|weights|adapter|consolidated|full|fsdp|sharded|dcp|dist|states?|dict"
     r"|recipe|train(er|ing)?|checkpoint|ckpt|global|step|epoch|iter|pth?|bin|pkl|tar|dat|safetensors)(?![a-z])"

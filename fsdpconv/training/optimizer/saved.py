@@ -9,6 +9,7 @@ from fsdpconv.errors import AmbiguousError, DamagedError, UnsupportedError, pars
 from fsdpconv.flat.units import is_flat
 from fsdpconv.names.saved_files import is_plain
 from fsdpconv.readers.checkpoint import Value, dotted
+from fsdpconv.regexes import regex
 from fsdpconv.tensors.computed import item
 from fsdpconv.tensors.copies import copies_of
 from fsdpconv.tensors.lazy import LazyTensor, Tensors, built
@@ -21,7 +22,7 @@ Leaf = LazyTensor | Value
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _FIELDS = {*MOMENTS, "max_exp_avg_sq", "step"}
-_GROUPS = re.compile(r"((?:.*\.)?)param_groups(?:\.(.+)\.([^.]+))?")
+_GROUPS = regex(r"((?:.*\.)?)param_groups(?:\.(.+)\.([^.]+))?")
 
 
 class Group(NamedTuple):

@@ -1,7 +1,6 @@
 """The folder of one diffusers model, and the file that a pipeline's load_lora_weights opens."""
 
 import json
-import re
 from typing import Any
 
 from fsdpconv.codes import Code
@@ -10,13 +9,14 @@ from fsdpconv.lora.settings import DIFFUSERS_FILE, DIFFUSERS_METADATA
 from fsdpconv.lora.split import PREFIX
 from fsdpconv.model.config import Library
 from fsdpconv.pipeline.results import Result
+from fsdpconv.regexes import regex
 from fsdpconv.text import some
 from fsdpconv.writers.layouts.layout import DIFFUSERS_STEM, Layout
 from fsdpconv.writers.layouts.safetensors_files import one_file, shards_and_index
 from fsdpconv.writers.plan import PlannedFile
 
 _DENOISERS = {"UNet": "unet", "Transformer": "transformer", "DiT": "transformer"}
-_TEXT_ENCODER = re.compile(r"text_encoder(_2)?")
+_TEXT_ENCODER = regex(r"text_encoder(_2)?")
 
 
 def _applies(result: Result) -> bool:

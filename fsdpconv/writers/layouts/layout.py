@@ -1,12 +1,12 @@
 """What a layout is, and the file names that the libraries share."""
 
-import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from fsdpconv.job import Job
 from fsdpconv.lora.settings import DIFFUSERS_FILE
 from fsdpconv.pipeline.results import Result
+from fsdpconv.regexes import regex
 from fsdpconv.writers.plan import PlannedFile
 
 INDEX = "model.safetensors.index.json"
@@ -17,10 +17,10 @@ DIFFUSERS_STEM = "diffusion_pytorch_model"
 DIFFUSERS_SINGLE = f"{DIFFUSERS_STEM}.safetensors"
 DIFFUSERS_INDEX = f"{DIFFUSERS_SINGLE}.index.json"
 ENTRY_POINTS = (SINGLE, DIFFUSERS_SINGLE, ADAPTER, DIFFUSERS_FILE, INDEX, DIFFUSERS_INDEX, ADAPTER_CONFIG)
-_SHARD = re.compile(r"model-[0-9]+-of-[0-9]+\.safetensors")
+_SHARD = regex(r"model-[0-9]+-of-[0-9]+\.safetensors")
 # With variants such as diffusion_pytorch_model.fp16.safetensors, which many scripts ask for first.
-_DIFFUSERS_WEIGHTS = re.compile(rf"{DIFFUSERS_STEM}[\w.-]*\.safetensors(\.index(\.\w+)?\.json)?")
-_MISTRALS_WEIGHTS = re.compile(r"consolidated.*\.safetensors(\.index\.json)?")
+_DIFFUSERS_WEIGHTS = regex(rf"{DIFFUSERS_STEM}[\w.-]*\.safetensors(\.index(\.\w+)?\.json)?")
+_MISTRALS_WEIGHTS = regex(r"consolidated.*\.safetensors(\.index\.json)?")
 
 
 class Layout(NamedTuple):

@@ -1,6 +1,5 @@
 """Plans the folder of to-dcp."""
 
-import re
 from collections.abc import Collection
 
 from fsdpconv.errors import OutputError
@@ -8,6 +7,7 @@ from fsdpconv.job import Job
 from fsdpconv.model.assets.chat_template import TEMPLATE_FOLDER
 from fsdpconv.model.assets.collection import is_asset
 from fsdpconv.readers.dcp.format import METADATA, OWN_DATA_FILE
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.training import targets
 from fsdpconv.training.progress import PROGRESS_FILE
@@ -22,7 +22,7 @@ _DCP_FOLDERS = (targets.OPTIMIZER_FOLDER, targets.MODEL_FOLDER, targets.RELEASE)
 # The weights come after their optimizer, so that they never load without it.
 _ENTRY_POINTS = (*ENTRY_POINTS, *(f"{folder}/{METADATA}" for folder in _DCP_FOLDERS), METADATA, targets.TRACKER)
 # We write none of these, and a trainer would load them with the new weights, or in their place.
-_OF_A_RUN = re.compile(r"iter_[0-9]+|optimizer\.(pt|bin)|(rng_state|random_states).*|pytorch_model.*\.bin")
+_OF_A_RUN = regex(r"iter_[0-9]+|optimizer\.(pt|bin)|(rng_state|random_states).*|pytorch_model.*\.bin")
 
 
 def plan_training(result: Resumable, job: Job, max_shard_size: int, out: Place, existing: Collection[str]) -> Plan:

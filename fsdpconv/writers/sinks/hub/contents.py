@@ -19,6 +19,7 @@ from fsdpconv.readers.finding.hints import is_named_as_by_product
 from fsdpconv.readers.format import Candidate
 from fsdpconv.readers.formats import candidates_in
 from fsdpconv.readers.series.file_names import is_i_of_n
+from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 from fsdpconv.text import some
 from fsdpconv.writers.layouts.layout import (
@@ -30,7 +31,7 @@ from fsdpconv.writers.layouts.layout import (
 )
 
 CARD = "README.md"
-_LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)([-_](MODEL|CODE|DATA|WEIGHTS|APACHE|MIT))?(\.(md|txt|rst))?", re.IGNORECASE)
+_LICENCE = regex(r"(LICEN[CS]E|NOTICE)([-_](MODEL|CODE|DATA|WEIGHTS|APACHE|MIT))?(\.(md|txt|rst))?", re.IGNORECASE)
 
 
 def is_converted(folder: Place) -> bool:
