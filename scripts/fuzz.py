@@ -15,7 +15,9 @@ import atheris
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 with atheris.instrument_imports(include=["fsdpconv"]):
-    import fsdpconv.api.inspect  # noqa: F401 - the package loads its jobs lazily, which would escape instrumentation
+    # The package loads its jobs lazily, which would escape instrumentation.
+    import fsdpconv.api.inspect
+    import fsdpconv.api.to_dcp  # noqa: F401
     from tests.support.mutation import TARGETS, Target
 
 

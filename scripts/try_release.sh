@@ -7,7 +7,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone -q "$root" clone
-uv build -q --wheel --out-dir dist clone
+uv build -q --out-dir dist clone  # The wheel is built from the source archive, which must have all that it needs.
 wheel=$(echo "$work"/dist/*.whl)
 echo "$(basename "$wheel"): $(wc -c < "$wheel") bytes"
 cases=$work/clone/fixtures/cases
@@ -30,14 +30,21 @@ try() {
     "$fsdpconv" average "$name-example" clone/fixtures/example/checkpoint-100 "$name-mean" > /dev/null
     "$fsdpconv" push "$name-example" me/model --dry-run > /dev/null
     "$fsdpconv" to-torch "$name-example" "$name.pt" > /dev/null
+    "$fsdpconv" to-safetensors "$name-example" "$name-fp8" --quantize fp8 > /dev/null 2>&1
+    "$fsdpconv" to-dcp "$cases/ranks-verl-fsdp2/ckpt" "$name-dcp" > /dev/null 2>&1
     "$name/bin/python" - "$name" <<'PYTHON'
 import platform, sys
 from importlib.metadata import version
 from importlib.resources import files
-import fsdpconv, torch
+import fsdpconv, torch, torch.distributed.checkpoint as dcp, warnings
 
 loaded, saved = fsdpconv.load_state_dict(f"{sys.argv[1]}-example"), torch.load(f"{sys.argv[1]}.pt", weights_only=True)
 assert loaded and all(torch.equal(tensor, saved[name]) for name, tensor in loaded.items())
+warnings.simplefilter("ignore")
+norm = fsdpconv.load_state_dict("clone/fixtures/cases/ranks-verl-fsdp2/ckpt")["model.norm.weight"]
+state = {"model": {"model.norm.weight": torch.zeros_like(norm)}, "optimizer": {"param_groups": [{"lr": 0, "params": []}]}}
+dcp.load(state, checkpoint_id=f"{sys.argv[1]}-dcp")
+assert torch.equal(state["model"]["model.norm.weight"], norm) and state["optimizer"]["param_groups"][0]["lr"] == 0.01
 assert files("fsdpconv").joinpath("py.typed").is_file()
 names = ("torch", "numpy", "click", "rich", "safetensors", "huggingface_hub", "transformers")
 print(f"{sys.argv[1]}: ok on Python {platform.python_version()},", *(f"{name} {version(name)}" for name in names))

@@ -1,5 +1,6 @@
 """The metadata of each format, as bytes that can be swapped for others. Imports no torch, so that fuzzing is quick."""
 
+import json
 import shutil
 import zipfile
 from pathlib import Path
@@ -32,7 +33,30 @@ TARGETS = {
     "adapter-config": ("zero-3-trainer-lora", "ckpt/checkpoint-1/adapter_config.json", False),
     "index": ("bin-sharded-llama-bf16", "ckpt/pytorch_model.bin.index.json", False),
     "config": ("bin-sharded-llama-bf16", "ckpt/config.json", False),
+    "dcp-small-chunks": ("dcp-llama-uneven", "ckpt/__1_0.distcp", False),
+    "megatron-ranks": ("megatron-ranks-gemma3-uneven", "ckpt/iter_0000010/mp_rank_00_001/model_optim_rng.pt", True),
+    "deepspeed-experts": ("deepspeed-autoep", "ckpt/global_step0/mp_rank_00_model_states.pt", True),
+    "training-arguments": ("zero-2-trainer", "ckpt/checkpoint-1/training_args.bin", True),
+    "adam-numbered": ("ranks-verl-fsdp2", "ckpt/optim_world_size_3_rank_0.pt", True),
+    "adam-zero": ("zero-2-tied-round-robin", f"ckpt/global_step1/bf16_zero_pp_rank_0_{_OPTIMIZER}", True),
+    "adam-flattened": ("dcp-titan-layout", "ckpt/step-1/.metadata", False),
+    "fp8-config": ("../example", "ckpt/config.json", False),
+    "compressed-tensors-config": ("../example", "ckpt/config.json", False),
+    "tokenizer-settings": ("../example", "ckpt/tokenizer_config.json", False),
 }
+_BY_BLOCK = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128], "symmetric": True}
+_COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["re:.*lm_head"]}
+_COMPRESSED["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": _BY_BLOCK}}
+
+
+def _quantize_example(folder, *, is_compressed):
+    options = {"model": folder / "base-model", "quantize": "fp8"}
+    fsdpconv.convert(folder / "checkpoint-100", folder / "ckpt", **options)
+    if is_compressed:
+        config, weights = (folder / "ckpt" / name for name in ("config.json", "model.safetensors"))
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": _COMPRESSED}))
+        weights.write_bytes(weights.read_bytes().replace(b'_scale_inv"', b'_scale"    '))
+        (folder / "ckpt/model.safetensors.index.json").unlink()
 
 
 class Target:
@@ -40,8 +64,13 @@ class Target:
         case, file, self._inside = TARGETS[name]
         # With today's date, or a data file that is written again would look like one of a later save.
         self._folder = shutil.copytree(CASES / case, scratch / "case", copy_function=shutil.copy)
-        self._path = self._folder / file
-        self._options = {"model": self._folder / "model"} if name.startswith("megatron") else {}
+        if case == "../example":
+            _quantize_example(self._folder, is_compressed=name.startswith("compressed"))
+        self._path, self._convert = (
+            self._folder / file,
+            fsdpconv.to_dcp if name.startswith("adam") else fsdpconv.convert,
+        )
+        self._options = {"model": self._folder / "model"} if name.startswith(("megatron", "deepspeed")) else {}
         self._scanned_from = 0 if name == "dcp-scan" else 1 << 30
         self.original = self._path.read_bytes()
         if self._inside:
@@ -65,7 +94,7 @@ class Target:
                 patch("fsdpconv.matching.sources.InstalledTransformers.classes", lambda self, config: []),
             ):
                 fsdpconv.inspect(self._folder / "ckpt", **self._options)
-                fsdpconv.convert(self._folder / "ckpt", self._folder / "out", threads=1, **self._options)
+                self._convert(self._folder / "ckpt", self._folder / "out", threads=1, **self._options)
         except fsdpconv.Error:
             return False
         shutil.rmtree(self._folder / "out")
