@@ -42,7 +42,8 @@ loaded, saved = fsdpconv.load_state_dict(f"{sys.argv[1]}-example"), torch.load(f
 assert loaded and all(torch.equal(tensor, saved[name]) for name, tensor in loaded.items())
 warnings.simplefilter("ignore")
 norm = fsdpconv.load_state_dict("clone/fixtures/cases/ranks-verl-fsdp2/ckpt")["model.norm.weight"]
-state = {"model": {"model.norm.weight": torch.zeros_like(norm)}, "optimizer": {"param_groups": [{"lr": 0, "params": []}]}}
+adam = {"state": {"model.norm.weight": {"step": torch.zeros(())}}, "param_groups": [{"lr": 0, "params": []}]}
+state = {"model": {"model.norm.weight": torch.zeros_like(norm)}, "optimizer": adam}
 dcp.load(state, checkpoint_id=f"{sys.argv[1]}-dcp")
 assert torch.equal(state["model"]["model.norm.weight"], norm) and state["optimizer"]["param_groups"][0]["lr"] == 0.01
 assert files("fsdpconv").joinpath("py.typed").is_file()

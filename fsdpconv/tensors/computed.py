@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from fsdpconv.tensors import kernels
 from fsdpconv.tensors.dtypes import F16, F32, F64, U8, DType
-from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape, Stretch, block_size
+from fsdpconv.tensors.lazy import BLOCK, Elementwise, LazyTensor, Shape, Stretch, block_size
 from fsdpconv.tensors.scratch import scratch
 
 # Fewer elements at a time would suit the cache, but the threads then mostly wait for the interpreter's lock.
@@ -47,23 +47,13 @@ class Rounding(LazyTensor):
         self.fill_as(start, out, self.dtype)
 
 
-class Cast(LazyTensor):
-    __slots__ = ("overflowed", "source")
+class Cast(Elementwise):
+    __slots__ = ("overflowed",)
 
     def __init__(self, source: LazyTensor, dtype: DType) -> None:
-        super().__init__(dtype, source.shape)
-        self.source = source
+        super().__init__(source, dtype)
         self.overflowed = False
         """Whether a finite value has become infinite in what was read so far."""
-
-    def inputs(self) -> Sequence[LazyTensor]:
-        return (self.source,)
-
-    def touched(self, start: int, count: int) -> Iterable[Stretch]:
-        return [(self.source, start, count)]
-
-    def boundary(self, position: int) -> int:
-        return self.source.boundary(position)
 
     def fill(self, start: int, out: memoryview) -> None:
         if isinstance(self.source, Rounding) and self.dtype in kernels.KINDS:
@@ -119,17 +109,14 @@ class Mean(LazyTensor):
                 kernels.mean(raw[: length * len(terms)], stored, self.weights, target, self.dtype)
 
 
-class Shifted(LazyTensor):
+class Shifted(Elementwise):
     """Another tensor's values with a number added, rounded to its dtype."""
 
-    __slots__ = ("amount", "source")
+    __slots__ = ("amount",)
 
     def __init__(self, source: LazyTensor, amount: float) -> None:
-        super().__init__(source.dtype, source.shape)
-        self.source, self.amount = source, amount
-
-    def inputs(self) -> Sequence[LazyTensor]:
-        return (self.source,)
+        super().__init__(source)
+        self.amount = amount
 
     def fill(self, start: int, out: memoryview) -> None:
         from fsdpconv.tensors import numeric
@@ -137,20 +124,14 @@ class Shifted(LazyTensor):
         numeric.encode(numeric.values(self.source, start, len(out) // self.dtype.size) + self.amount, self.dtype, out)
 
 
-class Scaled(LazyTensor):
+class Scaled(Elementwise):
     """Another tensor's values times a number, in float32."""
 
-    __slots__ = ("factor", "source")
+    __slots__ = ("factor",)
 
     def __init__(self, source: LazyTensor, factor: float) -> None:
-        super().__init__(F32, source.shape)
-        self.source, self.factor = source, factor
-
-    def inputs(self) -> Sequence[LazyTensor]:
-        return (self.source,)
-
-    def touched(self, start: int, count: int) -> Iterable[Stretch]:
-        return [(self.source, start, count)]
+        super().__init__(source, F32)
+        self.factor = factor
 
     def fill(self, start: int, out: memoryview) -> None:
         from fsdpconv.tensors import numeric

@@ -92,6 +92,24 @@ class LazyTensor:
 Tensors = dict[str, LazyTensor]
 
 
+class Elementwise(LazyTensor):
+    """Each of its elements comes from the same element of another tensor."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: LazyTensor, dtype: DType | None = None) -> None:
+        self.source, self.dtype, self.shape, self.numel = source, dtype or source.dtype, source.shape, source.numel
+
+    def inputs(self) -> Sequence[LazyTensor]:
+        return (self.source,)
+
+    def touched(self, start: int, count: int) -> Iterable[Stretch]:
+        return [(self.source, start, count)]
+
+    def boundary(self, position: int) -> int:
+        return self.source.boundary(position)
+
+
 class Unreadable(LazyTensor):
     """Stands where a tensor should be, so that only a job that needs it is refused."""
 

@@ -1,11 +1,10 @@
 """What is noticed of a tensor's values as they are read, so that judging them takes no second read."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
 
 from fsdpconv.tensors import kernels
 from fsdpconv.tensors.dtypes import DType
-from fsdpconv.tensors.lazy import LazyTensor, Stretch
+from fsdpconv.tensors.lazy import Elementwise, LazyTensor
 
 
 class ZeroRuns:
@@ -47,25 +46,16 @@ class ZeroRuns:
         return self.run_at(start).stop >= start + count
 
 
-class Scanned(LazyTensor):
+class Scanned(Elementwise):
     """Another tensor's values, which are looked at while each block is still in the processor's cache."""
 
-    __slots__ = ("has_infinity", "has_nan", "meaning", "source", "zeros")
+    __slots__ = ("has_infinity", "has_nan", "meaning", "zeros")
 
     def __init__(self, source: LazyTensor, zeros: ZeroRuns | None, meaning: DType | None = None) -> None:
         """`meaning` is the float that plain bytes stand for."""
-        super().__init__(source.dtype, source.shape)
-        self.source, self.zeros, self.meaning = source, zeros, meaning or source.dtype
+        super().__init__(source)
+        self.zeros, self.meaning = zeros, meaning or source.dtype
         self.has_nan = self.has_infinity = False
-
-    def inputs(self) -> Sequence[LazyTensor]:
-        return (self.source,)
-
-    def touched(self, start: int, count: int) -> Iterable[Stretch]:
-        return [(self.source, start, count)]
-
-    def boundary(self, position: int) -> int:
-        return self.source.boundary(position)
 
     def fill(self, start: int, out: memoryview) -> None:
         self.source.fill(start, out)

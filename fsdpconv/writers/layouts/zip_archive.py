@@ -4,14 +4,14 @@ Each member's CRC follows its data, as in torch's own files, so the segments mus
 """
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from zlib_ng.zlib_ng import crc32
 
 from fsdpconv.tensors.computed import Constant
 from fsdpconv.tensors.dtypes import U8
-from fsdpconv.tensors.lazy import LazyTensor, Stretch
+from fsdpconv.tensors.lazy import Elementwise, LazyTensor
 
 _DESCRIPTOR = struct.Struct("<4sIQQ")
 ALIGNMENT = 64  # As torch aligns storages, so that mmap=True works.
@@ -21,24 +21,15 @@ _FIRST_OF_1980 = 0x21
 _IN_ZIP64_FIELD = 0xFFFFFFFF
 
 
-class _Member(LazyTensor):
+class _Member(Elementwise):
     """A member's data, which sums itself up as it is read."""
 
-    __slots__ = ("crc", "header_offset", "name", "source")
+    __slots__ = ("crc", "header_offset", "name")
 
     def __init__(self, name: str, source: LazyTensor, header_offset: int) -> None:
-        super().__init__(source.dtype, source.shape)
-        self.name, self.source, self.header_offset = name.encode(), source, header_offset
+        super().__init__(source)
+        self.name, self.header_offset = name.encode(), header_offset
         self.crc = 0
-
-    def inputs(self) -> Sequence[LazyTensor]:
-        return (self.source,)
-
-    def touched(self, start: int, count: int) -> Iterable[Stretch]:
-        return [(self.source, start, count)]
-
-    def boundary(self, position: int) -> int:
-        return self.source.boundary(position)
 
     def fill(self, start: int, out: memoryview) -> None:
         self.source.fill(start, out)
