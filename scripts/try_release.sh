@@ -45,7 +45,7 @@ norm = fsdpconv.load_state_dict("clone/fixtures/cases/ranks-verl-fsdp2/ckpt")["m
 adam = {"state": {"model.norm.weight": {"step": torch.zeros(())}}, "param_groups": [{"lr": 0, "params": []}]}
 state = {"model": {"model.norm.weight": torch.zeros_like(norm)}, "optimizer": adam}
 dcp.load(state, checkpoint_id=f"{sys.argv[1]}-dcp")
-assert torch.equal(state["model"]["model.norm.weight"], norm) and state["optimizer"]["param_groups"][0]["lr"] == 0.01
+assert torch.equal(state["model"]["model.norm.weight"], norm) and adam["state"]["model.norm.weight"]["step"] == 1
 assert files("fsdpconv").joinpath("py.typed").is_file()
 names = ("torch", "numpy", "click", "rich", "safetensors", "huggingface_hub", "transformers")
 print(f"{sys.argv[1]}: ok on Python {platform.python_version()},", *(f"{name} {version(name)}" for name in names))

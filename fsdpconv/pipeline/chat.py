@@ -72,10 +72,18 @@ def report_unsaved_chat(files: Assets, stops: Iterable[str], job: Job) -> None:
     of the `stops`. Otherwise TRL was given another template or end token, or else trained on plain text.
     """
     home, options = job.tokenizer_home, job.options
-    if home is None or home.beside_checkpoint or job.tokenizer or not is_run_of_trl(job.folders):
+    if home is None or home.beside_checkpoint or not is_run_of_trl(job.folders):
+        return
+    if job.tokenizer and not options.chat_template:
         return
     template = "".join(gathered_templates(files).values())
-    if not template or not (options.eos_token or any(stop in template for stop in ("eos_token", *stops))):
+    ends_turns = any(stop in template for stop in ("eos_token", *stops))
+    if options.chat_template and not ends_turns and options.eos_token:
+        job.notes.report(Code.UNCHECKED, "The chat template has none of the end tokens, so the model may never stop.")
+    elif options.chat_template and not ends_turns:
+        message = f"The chat template has none of the end tokens of {home.label}, so the model would never stop."
+        job.notes.report(Code.CHAT, message, "Give the one that ends its turns with --eos-token.")
+    elif not template or not (options.eos_token or ends_turns):
         fault = "its chat template does not end a turn with an end token" if template else "it has no chat template"
         job.notes.report(
             Code.CHAT,

@@ -17,7 +17,7 @@ from fsdpconv.pipeline.fill_missing import published_base
 from fsdpconv.pipeline.results import Resolved
 from fsdpconv.quantization import block_fp8, mxfp4
 from fsdpconv.quantization.dequantized import BlockScaled, Dequantized, Settings
-from fsdpconv.quantization.methods import method_of
+from fsdpconv.quantization.methods import dequantize, method_of
 from fsdpconv.quantization.quantized import Codes, KeptScales
 from fsdpconv.tensors.computed import as_dtype, uncast
 from fsdpconv.tensors.dtypes import F32, F64, DType
@@ -25,6 +25,8 @@ from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.tensors.scanning import Scanned
 from fsdpconv.text import plural, some
 from fsdpconv.weights import Kind, Weights
+
+_SAMPLED_WEIGHTS, _SAMPLED_VALUES = 4, 1 << 16
 
 
 class _Scheme(NamedTuple):
@@ -64,6 +66,9 @@ def quantize(weights: Weights, resolved: Resolved, dtype: DType, job: Job) -> We
 
     # Codes that stand for the very values are taken as they are: to make them anew would round those again.
     unchanged = as_published(weights, followed.tensors, job)
+    if resolved.lora:
+        merged = [name for name in scheme.names if name not in unchanged]
+        _report_lost_update({name: uncast(weights.tensors[name]) for name in merged}, followed, scheme, job)
     tensors, sources = dict(cast(weights, resolved, dtype, job).tensors), dict[str, tuple[str, ...]]()
     for name in tensors.keys() & followed.tensors.keys() - kept:  # The base may round what its class holds in fp32.
         if tensors[name].dtype is F32 and followed.tensors[name].dtype is dtype:
@@ -85,6 +90,28 @@ def quantize(weights: Weights, resolved: Resolved, dtype: DType, job: Job) -> We
         weights.remade(tensors, sources), config=config.with_quantization(scheme.settings, followed.config)
     )
     return quantized.with_fingerprint(job.base.identity()) if job.base and followed.config else quantized
+
+
+def _report_lost_update(merged: Tensors, base: _Followed, scheme: _Scheme, job: Job) -> None:
+    """The base's values are codes already, so an update of less than half a step rounds back to them."""
+    names = [name for name in merged if isinstance(base.tensors.get(name), Dequantized) and merged[name].dtype is F32]
+    if not (job.reads_weights and names):
+        return
+    from fsdpconv.tensors import numeric
+
+    kept = whole = 0.0
+    for name in names[:: -(-len(names) // _SAMPLED_WEIGHTS)]:
+        codes = scheme.codes_of(merged[name])
+        rounded = dequantize(scheme.named(name, codes, codes.scales), scheme.settings).tensors[name]
+        count = min(rounded.numel, base.tensors[name].numel, _SAMPLED_VALUES)
+        old, new, written = (numeric.values(each, 0, count) for each in (base.tensors[name], merged[name], rounded))
+        kept, whole = kept + float((written - old) @ (new - old)), whole + float((new - old) @ (new - old))
+    if kept < whole / 2:
+        job.notes.report(
+            Code.ZERO_UPDATE,
+            f"Only about {max(0, kept / whole):.0%} of the adapter's update is left after quantizing.",
+            "Leave out --quantize to keep all of it, or serve the adapter on the quantized base.",
+        )
 
 
 def as_published(weights: Weights, published: Tensors, job: Job) -> dict[str, Dequantized]:

@@ -31,6 +31,8 @@ def progress_of(optimizer: Optimizer, job: Job) -> Progress:
     copies = {name: copy_of(name, home) for name in home.names if PROGRESS_FILE.fullmatch(name)}
     report_foreign_links(copies, job.notes)
     if "trainer_state.json" not in copies:
+        if not any(name.startswith("scheduler.") for name in copies):
+            job.notes.tell("There is no scheduler's file to copy, so set the learning rate's schedule yourself.")
         return Progress(groups, copies, changed, "accelerator.load_state")
     if _SCHEDULER not in copies:
         message = f"{home.label} has no {_SCHEDULER}, without which the Trainer skips the optimizer in silence."

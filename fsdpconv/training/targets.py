@@ -50,6 +50,8 @@ def for_training(result: Result, target: str, job: Job, *, with_optimizer: bool)
         model = in_memory(result)
         _report_what_would_not_load(model, result, job)
         optimizer = move_optimizer(result, model, job) if with_optimizer else None
+        if with_optimizer and optimizer is None:
+            job.notes.tell("No optimizer's state was found, so the result has the weights alone.")
         return _for_pytorch(result, model, optimizer, job, is_accelerate=target == "accelerate")
     if with_optimizer:
         with refusing(job):

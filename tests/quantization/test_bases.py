@@ -119,3 +119,12 @@ def test_a_quantized_source_that_a_plain_base_fills_is_plain():
     fsdpconv.convert("ckpt", "out", model="base", fill_missing=True)
     assert_same(read_folder("out"), rounded(values) | {n: t for n, t in read_folder("base").items() if ".1.mlp." in n})
     assert "quantization_config" not in read_json("out/config.json")
+
+
+def test_an_update_that_rounding_loses_is_warned_of():
+    merged = adapt(publish_fp8(wide()), target_modules=QV)
+    assert not any("update" in warning for warning in merge(quantize="fp8").warnings)
+    with pytest.raises(fsdpconv.Error, match=r"Only about \d+% of the adapter's update"):
+        merge(quantize="fp8", lora_alpha=0.001, strict=True, allow=["no-tokenizer"])
+    merge(dtype="fp32")
+    assert_is_plain_and_runs_as(merged)

@@ -252,6 +252,16 @@ def test_a_trl_run_that_saved_nothing_needs_a_base_that_is_fit_for_chat(template
     assert_ends(TURN)
 
 
+def test_a_template_that_never_stops_is_refused_whatever_the_tokenizer(model):
+    sign = next(iter(SIGNS))
+    Path(sign).write_text(SIGNS[sign])
+    Path("chat.jinja").write_text(TRAINED)
+    assert "--eos-token" in str(refusal(chat_template="chat.jinja", tokenizer="base"))
+    assert "never stop" in convert(chat_template="chat.jinja", eos_token="<end>", dry_run=True).warnings[0]
+    convert(chat_template="chat.jinja", tokenizer="base", eos_token="<turn>")
+    assert_ends(TURN)
+
+
 def test_the_option_replaces_the_end_tokens(model):
     save_arguments(eos_token="<tool>")
     convert(eos_token=["<turn>", "<end>"])

@@ -94,6 +94,11 @@ def the_head_first(model):
     save(model, trained(model, lambda _: [{"params": ends}, {"params": rest}]))
 
 
+def an_empty_folder(model):
+    os.mkdir("ckpt/optimizer_0")
+    torch.save(model.state_dict(), "ckpt/model.pt")
+
+
 def a_cut_file(model):
     torch.save(trained(model).state_dict(), "ckpt/optimizer.pt")
     os.truncate("ckpt/optimizer.pt", 9000)
@@ -139,6 +144,7 @@ UNSETTLED = [
     (the_critics, "under 'critic'"),
     (killed_between_the_files, "at step 2"),
     (the_head_first, "look like the embedding's"),
+    (an_empty_folder, "is empty"),
     (a_cut_file, "truncated"),
     (without_bias_correction, "bias_correction"),
     (ranks_at_other_steps, "differ"),

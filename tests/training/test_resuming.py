@@ -17,7 +17,7 @@ from torch.distributed.fsdp import ShardingStrategy, StateDictType, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import fsdpconv
-from tests.support.common import IDS, assert_same, language_model, load_without, on_gloo, save_config, save_dcp
+from tests.support.common import CASES, IDS, assert_same, language_model, load_without, on_gloo, save_config, save_dcp
 from tests.support.families import FAMILIES
 from tests.support.training import (
     adam,
@@ -142,7 +142,7 @@ def test_zero(stage):
         engine.save_checkpoint("ckpt")
 
     on_gloo(3, run)
-    assert "to be frozen: model.layers.0.mlp.gate_proj.weight" in " ".join(move().notes)
+    assert "frozen or tied: model.layers.0.mlp.gate_proj.weight" in " ".join(move().notes)
     assert_goes_on(model, trained(model, vectors_apart), vectors_apart)
 
 
@@ -216,7 +216,7 @@ def test_each_step_in_a_folder_has_its_own_optimizer(own, other):
 @pytest.mark.parametrize("name", ["optimizer", "optimizer.state", "model.pt.optim", "optim/state.pt"])
 def test_an_optimizers_file_may_have_any_ending(name):
     optimizer = trained(model := llama())
-    os.mkdir("ckpt/optim")
+    Path("ckpt", name).parent.mkdir(exist_ok=True)
     torch.save(model.state_dict(), "ckpt/model.pt")
     torch.save(optimizer.state_dict(), f"ckpt/{name}")
     move("ckpt/model.pt")
@@ -289,3 +289,10 @@ def test_the_trainers_empty_group_is_put_back(copy_case):
     )
     schedule.step()
     assert schedule.get_last_lr() == pytest.approx([0.09, 0.09])
+
+
+def test_the_trainers_lora_run_keeps_the_names_that_its_optimizer_has():
+    step = CASES / "dcp-trainer-lora-adapter/ckpt/checkpoint-1"
+    fsdpconv.to_dcp(step, "out", for_="accelerate", lora="keep")
+    for folder in ("pytorch_model_fsdp_0", "optimizer_0"):
+        assert_same(read_dcp(f"out/{folder}"), read_dcp(step / folder))

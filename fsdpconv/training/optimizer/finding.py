@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from fsdpconv.codes import Code
 from fsdpconv.containers.torch_file import has_torch_magic
-from fsdpconv.errors import AmbiguousError, SourceError
+from fsdpconv.errors import AmbiguousError, DamagedError, SourceError
 from fsdpconv.job import Job
 from fsdpconv.model.folders import INNER_FOLDER
 from fsdpconv.readers.checkpoint import Checkpoint, KeyPath, dotted
@@ -96,6 +97,8 @@ def _candidates_beside(weights: Candidate, home: Place) -> Iterator[Candidate]:
         yield replace(alike[0], files=[file for each in alike for file in each.files], folders=homes)
     for name in home.listing_if_allowed()[0]:
         if _FOLDER.search(name) and (names_a_step(home.name) or not name.startswith("global_step")):
+            if re.search(OPTIMIZER, name, re.I) and not any(map(any, (home / name).listing_if_allowed())):
+                raise DamagedError(f"{home / name} is empty, as after a copy that was cut short.", Code.INCOMPLETE)
             with suppress(SourceError):  # It holds no checkpoint's files.
                 inside = search([folder / name for folder in homes if (folder / name).is_dir()])
                 yield from (

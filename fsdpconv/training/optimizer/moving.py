@@ -63,7 +63,8 @@ def move_optimizer(result: Result, model: InMemory, job: Job) -> Optimizer | Non
 def moved(found: Found, result: Result, model: InMemory, job: Job) -> Optimizer:
     """For a job that reads no weights, it only works out that they can be moved, and their tensors are not for use."""
     if result.resolved.lora and result.kind is not Kind.PEFT_STATE:
-        way = ", and fits only the tensors that --lora keep writes" * result.resolved.lora.tensors.holds_base
+        is_kept = result.resolved.lora.tensors.holds_base or job.checkpoint.ordered
+        way = ", and fits only the tensors that --lora keep writes" * is_kept
         raise UnsupportedError(f"It is that of a LoRA adapter{way}.")
     saved = read_saved(found)
     if job.reads_weights:
@@ -79,9 +80,9 @@ def moved(found: Found, result: Result, model: InMemory, job: Job) -> Optimizer:
         for key in group.members:
             if (home := owners.home_of(names[key])) is None:
                 continue
-            if home in optimizer.states:
+            if (written := owners.names_in_optimizer.get(home, home)) in optimizer.states:
                 raise AmbiguousError(f"It has two states for {home}, which is one parameter under several names.")
-            members.append(home)
+            members.append(written)
             shape, own = model.weights.tensors[home].shape, saved.moments.get(key)
             state: Tensors = {name: Zeros(moment.dtype, shape) for name, moment in like.items()}
             if own:
@@ -89,7 +90,7 @@ def moved(found: Found, result: Result, model: InMemory, job: Job) -> Optimizer:
                 optimizer.moments |= {f"{home}.{name}": moment for name, moment in scanned.items()}
                 state = dict(scanned)
             step = _step(key, group, saved, found) if own and job.reads_weights else 0
-            optimizer.states[home] = {"step": Constant(struct.pack("<f", step), F32, ()), **state}
+            optimizer.states[written] = {"step": Constant(struct.pack("<f", step), F32, ()), **state}
         optimizer.groups.append(group.settings | {"params": members})
     for differing in disagreements(dict(optimizer.moments), read=job.reads_weights):
         raise DamagedError(
@@ -152,9 +153,9 @@ def _description(optimizer: Optimizer, found: Found, model: InMemory, owners: Ow
         name
         for name, tensor in model.weights.tensors.items()
         if tensor.dtype.castable and not owners.is_buffer(name) and model.first_names.get(name, name) == name
-        if name not in optimizer.states
+        if owners.names_in_optimizer.get(name, name) not in optimizer.states
     ]
-    lines += [f"In no group, and so to be frozen: {some(frozen, 2)}"] * bool(frozen)
+    lines += [f"In no group, so frozen or tied: {some(frozen, 2)}"] * bool(frozen)
     return (
         f"Adam's moments are those in {found.candidate.place}.{assumption} The new optimizer must have the same groups:"
         + "".join(f"\n  {line}" for line in lines)

@@ -14,11 +14,14 @@ from fsdpconv.tensors.computed import Scaled, uncast
 from fsdpconv.tensors.lazy import LazyTensor, Tensors
 from fsdpconv.tensors.scanning import unscanned
 from fsdpconv.training.in_memory import InMemory
+from fsdpconv.weights import Kind
 
 
 class Owners:
     def __init__(self, result: Result, model: InMemory, job: Job) -> None:
         self._result, self._model, self._may_lack = result, model, job.options.selects
+        self.names_in_optimizer: dict[str, str] = {}
+        """Where the new optimizer will know a parameter by another name than its weight has."""
         self._homes: dict[str, set[str]] = defaultdict(set)
         # save_pretrained renames the weights and sorts them, but the optimizer had them as the class holds them.
         self._is_by_class = job.checkpoint.published and _is_held_as_trained(result, model)
@@ -51,6 +54,12 @@ class Owners:
         name = strip_wrappers(key)
         while name not in self._trained and name.startswith("module."):
             name = name.removeprefix("module.")
+        if name not in self._trained and self._result.kind is Kind.PEFT_STATE:
+            # PEFT takes the adapter's name out of the weights that it saves, and the optimizer goes on using it.
+            steps = name.split(".")
+            shorter = (".".join(steps[:place] + steps[place + 1 :]) for place in (len(steps) - 2, len(steps) - 1))
+            if saved := next((each for each in shorter if ".lora_" in each and each in self._trained), None):
+                self.names_in_optimizer[saved], name = name, saved
         if name not in self._trained:
             raise AmbiguousError(f"It is for {key}, and the weights have no such name.")
         return name
