@@ -55,8 +55,9 @@ PYTHON
 # The floors in pyproject.toml, as exact versions.
 sed -nE '/^dependencies/,/^test =/s/.*"([a-z_-]+)>=([0-9.]+)".*/\1==\2/p' clone/pyproject.toml > oldest.txt
 try wheel-oldest 3.11 native "$wheel[zstd]" --constraint oldest.txt
-# The tests themselves need today's torch, so only the pushes that they start use the oldest client.
-(cd "$root" && FSDPCONV_PUSH_PYTHON=$work/wheel-oldest/bin/python scripts/test.sh tests/hub/test_push.py | tail -1)
+# The tests themselves need today's torch, so only the pushes that they start use the oldest client. That one
+# takes the Xet path only where the repository announces it, which the stand-in's does not.
+(cd "$root" && FSDPCONV_PUSH_PYTHON=$work/wheel-oldest/bin/python scripts/test.sh tests/hub/test_push.py -k "not xet" | tail -1)
 rm -rf wheel-oldest
 CC=/bin/false try no-compiler-newest 3.13 numpy "fsdpconv[zstd] @ git+file://$work/clone" \
     --constraint <(grep '^torch==' clone/constraints.txt)
