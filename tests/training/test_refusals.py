@@ -1,5 +1,6 @@
 """Moments are never guessed, and never dropped unasked."""
 
+import collections
 import os
 from pathlib import Path
 
@@ -7,11 +8,12 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import StateDictType
 
 import fsdpconv
-from tests.support.common import CASES, assert_same, edit_json, language_model, on_gloo, save_config
+from tests.support.common import CASES, assert_same, edit_json, language_model, on_gloo, save_config, save_dcp
 from tests.support.families import FAMILIES
 from tests.support.peft_runs import QV, train
 from tests.support.quantized import publish_fp8, rounded, wide
@@ -99,6 +101,12 @@ def an_empty_folder(model):
     torch.save(model.state_dict(), "ckpt/model.pt")
 
 
+def a_state_in_an_object(model):
+    state = trained(model).state_dict()
+    state["state"] = collections.UserList(state["state"].values())
+    torch.save({"model": model.state_dict(), "optimizer": state}, "ckpt/last.pt")
+
+
 def a_cut_file(model):
     torch.save(trained(model).state_dict(), "ckpt/optimizer.pt")
     os.truncate("ckpt/optimizer.pt", 9000)
@@ -145,6 +153,7 @@ UNSETTLED = [
     (killed_between_the_files, "at step 2"),
     (the_head_first, "look like the embedding's"),
     (an_empty_folder, "is empty"),
+    (a_state_in_an_object, "of its own class"),
     (a_cut_file, "truncated"),
     (without_bias_correction, "bias_correction"),
     (ranks_at_other_steps, "differ"),
@@ -179,7 +188,19 @@ def test_state_that_is_not_read_or_not_taken_is_not_dropped_unasked(case):
 
 def test_weights_without_an_optimizer():
     language_model().save_pretrained("ckpt")
-    assert fsdpconv.inspect("ckpt").optimizer is None
+    language_model().save_pretrained("ckpt/opt-125m")
+    assert fsdpconv.inspect("ckpt/model.safetensors").optimizer is None
+    assert "No optimizer's state was found" in fsdpconv.to_dcp("ckpt/model.safetensors", "out").notes[-1]
+
+
+def test_an_optimizers_folder_that_two_saves_have_written_is_refused():
+    save_config(model := language_model())
+    weights, state = get_state_dict(model, trained(model))
+    save_dcp({"model": weights}, "ckpt/pytorch_model_fsdp_0")
+    save_dcp({"optimizer": state}, "ckpt/optimizer_0")
+    os.utime("ckpt/optimizer_0/.metadata", (1e9, 1e9))
+    with pytest.raises(fsdpconv.DamagedError, match="mixed-saves"):
+        fsdpconv.to_dcp("ckpt", "out", model="base")
 
 
 def test_moments_that_have_diverged_are_refused():

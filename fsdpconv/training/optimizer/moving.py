@@ -68,6 +68,7 @@ def moved(found: Found, result: Result, model: InMemory, job: Job) -> Optimizer:
         raise UnsupportedError(f"It is that of a LoRA adapter{way}.")
     saved = read_saved(found)
     if job.reads_weights:
+        found.candidate.read(job.notes)  # Its files too may be a mix of two saves.
         saved = saved._replace(moments={k: {f: built(t) for f, t in own.items()} for k, own in saved.moments.items()})
         spot_check((moment for own in saved.moments.values() for moment in own.values()), small_chunks=False)
     owners = Owners(result, model, job)
@@ -135,9 +136,9 @@ def _refuse_swapped_head(saved: Saved, names: dict[Key, str]) -> None:
 
 
 def _step(key: Key, group: Group, saved: Saved, found: Found) -> float:
-    """Apex counts in the group alone."""
+    """Apex counts in the group alone. Others leave a 0 there."""
     with parsing(found.candidate):
-        step = agreed(saved.steps[key], "the step") if key in saved.steps else group.settings.get("step")
+        step = agreed(saved.steps[key], "the step") if key in saved.steps else group.settings.get("step") or None
     if not isinstance(step, int | float) or not 0 <= step < 1 << 62:
         raise UnsupportedError(f"It does not say how many steps parameter {key} has taken.")
     return float(step)

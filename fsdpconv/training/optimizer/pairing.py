@@ -17,7 +17,7 @@ from fsdpconv.readers.subtrees import is_an_average, select_weights, weight_grou
 from fsdpconv.regexes import regex
 from fsdpconv.storage.base import Place
 
-OPTIMIZER = r"(?<![a-z])(opt|optims?|optimi[sz]ers?|adamw?)(?![a-z])"
+OPTIMIZER = r"(?<![a-z])(opt(?!-[0-9.]+[mb])|optims?|optimi[sz]ers?|adamw?)(?![a-z])"  # opt-125m is a model.
 # The parts of a name that say what it holds or which rank saved it, and not of which step or model it is.
 _USUAL = regex(
     rf"{OPTIMIZER}|world_?size[-_]?[0-9]+|(rank|shard|node|[dtps]+p)[-_.]?[0-9]+|[-_0-9]+of[-_][0-9]+|^global_step[0-9]+$"

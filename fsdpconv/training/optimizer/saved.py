@@ -71,6 +71,8 @@ def read_saved(found: Found) -> Saved:
 
 
 def _require_adam(states: dict[str, dict[str, Leaf]]) -> None:
+    if not states:
+        raise UnsupportedError("Its state is inside an object of its own class, and no plain dict.")
     for key, state in states.items():
         tensors = {field for field, leaf in state.items() if isinstance(leaf, LazyTensor) and leaf.dtype.castable}
         if not (tensors >= set(MOMENTS) and state.keys() <= _FIELDS & (tensors | {"step"})):
