@@ -153,7 +153,7 @@ UNSETTLED = [
     (killed_between_the_files, "at step 2"),
     (the_head_first, "look like the embedding's"),
     (an_empty_folder, "is empty"),
-    (a_state_in_an_object, "of its own class"),
+    (a_state_in_an_object, "not the state dict of one of torch"),
     (a_cut_file, "truncated"),
     (without_bias_correction, "bias_correction"),
     (ranks_at_other_steps, "differ"),
@@ -190,7 +190,7 @@ def test_weights_without_an_optimizer():
     language_model().save_pretrained("ckpt")
     language_model().save_pretrained("ckpt/opt-125m")
     assert fsdpconv.inspect("ckpt/model.safetensors").optimizer is None
-    assert "No optimizer's state was found" in fsdpconv.to_dcp("ckpt/model.safetensors", "out").notes[-1]
+    assert "No optimizer's state was found" in " ".join(fsdpconv.to_dcp("ckpt/model.safetensors", "out").notes)
 
 
 def test_an_optimizers_folder_that_two_saves_have_written_is_refused():
