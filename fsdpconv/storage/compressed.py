@@ -11,6 +11,7 @@ from fsdpconv.errors import corrupt, missing_extra
 from fsdpconv.storage.base import File
 
 _STEP = 64 << 10
+_STRIDE = 512 << 10
 # A tensor's column shards are all read at once, each through a decoder with a window of a few MB.
 _MOST_CURSORS = 128
 _threads = threading.local()
@@ -72,6 +73,13 @@ class _Cursor:
         self.start, self.held = self.stop - len(kept), kept + block[:count]
         return count > 0
 
+    def skip_towards(self, offset: int) -> None:
+        """Decode what lies far before `offset` without keeping it."""
+        if offset - self.stop > _STRIDE + 2 * _STEP:
+            scratch = memoryview(bytearray(_STRIDE))
+            while offset - self.stop > _STRIDE + 2 * _STEP and self.pass_on(scratch):
+                pass
+
     def pass_on(self, out: memoryview) -> int:
         """Decode straight into `out`."""
         count = self._read(out)
@@ -121,6 +129,7 @@ class Decompressed(File):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         cursor = self._cursor(offset)
+        cursor.skip_towards(offset)
         while out:
             if offset < cursor.stop:
                 part = memoryview(cursor.held)[offset - cursor.start :][: len(out)]

@@ -18,7 +18,8 @@ from fsdpconv.tensors.lazy import LARGE_BLOCK, LazyTensor, Tensors
 from fsdpconv.text import natural, some
 
 _PLAUSIBLE_WORLDS = (*range(2, 17), *range(20, 65, 4), *range(72, 257, 8), 384, 512, 768, 1024, 2048, 4096)
-_USUAL_WORLDS = (2, 4, 8, 16, 32, 64)
+# The most ranks first: their probes lie nearest the start, so a compressed file is gone through once.
+_USUAL_WORLDS = (64, 32, 16, 8, 4, 2)
 _WINDOW = 256
 _UNSIGNED = {2: "H", 4: "I", 8: "Q"}
 _MOST_RANKS_PROBED = 8
