@@ -330,7 +330,9 @@ def main():
         show(title, everything[title])
     (options.work / "results.json").write_text(json.dumps(everything, indent=1))
     if options.chart:
-        options.chart.write_text(draw({title: rows for title, rows in everything.items() if "accelerate" in rows}))
+        drawn = ("cp", "fsdpconv", "accelerate", "dcp_to_torch")
+        cases = {title: rows for title, rows in everything.items() if "accelerate" in rows}
+        options.chart.write_text(draw({title: {who: rows[who] for who in drawn} for title, rows in cases.items()}))
 
 
 if __name__ == "__main__":
