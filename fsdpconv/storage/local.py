@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
+from contextlib import suppress
 
 from fsdpconv.errors import ForbiddenError, SourceError
 from fsdpconv.storage.base import Place, SourceFile
 from fsdpconv.storage.crc import CrcTracker
 
+_READ_AHEAD_FROM = 8 << 20
 _LARGEST_READ = 1 << 30  # macOS refuses more than 2 GiB at once.
 
 
@@ -84,6 +86,9 @@ class LocalFile(SourceFile):
         if self._pool.closed:
             raise SourceError(f"Cannot read {self}: the checkpoint has been closed.")
         descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        if hasattr(os, "posix_fadvise") and self.size > _READ_AHEAD_FROM:
+            with suppress(OSError):  # It is only a hint, to read further ahead on a cold cache.
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         with self._pool.lock:
             if self._descriptor < 0 and self._pool.room > 0:
                 self._descriptor, self._pool.room = descriptor, self._pool.room - 1
