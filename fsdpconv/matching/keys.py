@@ -191,7 +191,7 @@ class Prefix(NamedTuple):
 def likely_wrappers(names: Collection[str], known: Container[str], base: str) -> list[str]:
     """The prefixes behind which most names are `known`, with the class's `base` prefix or without. Best first."""
     votes: Counter[str] = Counter()
-    for name in {(tuple(name.split(".")[:2]), folded(name)): name for name in names}.values():
+    for name in {(*name.split(".", 2)[:2], folded(name)): name for name in names}.values():
         steps = name.split(".")
         for depth in range(min(len(steps), _DEEPEST)):
             rest = folded(".".join(steps[depth:]))

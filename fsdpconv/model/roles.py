@@ -2,32 +2,20 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 
 from fsdpconv.regexes import regex
 
-_EMBEDDING = regex(
-    r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings|backbone\.embeddings)\.weight$"
-)
-_HEAD = regex(r"(^|\.)(lm_head|lm_head\.decoder|embed_out|predictions\.decoder|proj_out|vocab_projector)\.weight$")
+_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "shared", "tok_embeddings", "backbone.embeddings")
+_HEADS = ("lm_head", "lm_head.decoder", "embed_out", "predictions.decoder", "proj_out", "vocab_projector")
+_EMBEDDING_ENDS, _HEAD_ENDS = (tuple(f".{module}.weight" for module in each) for each in (_EMBEDDINGS, _HEADS))
 _OTHER_MODALITY = regex(
     r"vision|visual|vpm|vit\.|image|audio|speech|talker|code|qformer|resampler|perceiver|projector\.\w+\.|connector|mtp"
 )
 _BUFFER = regex(
-    r"(^|\.)(running_(mean|var)|num_batches_tracked|\w*inv_freq|position_ids|masked_bias|\w*mask|freqs\w*"
-    r"|(attn|attention|crossattention)\.bias|_extra_state)$"
+    r"running_(mean|var)|num_batches_tracked|\w*inv_freq|position_ids|masked_bias|\w*mask|freqs\w*|_extra_state"
 )
+_MASK_ENDS = (".attn.bias", ".attention.bias", ".crossattention.bias")
 _LAYER = regex(r"(?:^|\.)(?:layers|layer|h|blocks)\.([0-9]{1,9})\.")
-
-
-def _ends_as(pattern: re.Pattern[str], name: str) -> bool:
-    """No match has over three steps, and a search from each of a name's letters is slow."""
-    return _matches(pattern, tuple(name.rsplit(".", 3)[-3:]))
-
-
-@lru_cache(1 << 12)
-def _matches(pattern: re.Pattern[str], steps: tuple[str, ...]) -> bool:
-    return pattern.search(".".join(steps)) is not None
 
 
 def is_language_part(name: str) -> bool:
@@ -35,15 +23,15 @@ def is_language_part(name: str) -> bool:
 
 
 def is_embedding(name: str) -> bool:
-    return _ends_as(_EMBEDDING, name) and is_language_part(name)
+    return f".{name}".endswith(_EMBEDDING_ENDS) and is_language_part(name)
 
 
 def is_head(name: str) -> bool:
-    return _ends_as(_HEAD, name) and is_language_part(name) and not _LAYER.search(name)
+    return f".{name}".endswith(_HEAD_ENDS) and is_language_part(name) and not _LAYER.search(name)
 
 
 def is_buffer(name: str) -> bool:
-    return _ends_as(_BUFFER, name)
+    return _BUFFER.fullmatch(name.rpartition(".")[2]) is not None or f".{name}".endswith(_MASK_ENDS)
 
 
 def is_statistic(name: str) -> bool:

@@ -24,7 +24,6 @@ from fsdpconv.regexes import regex
 from fsdpconv.storage.base import File
 
 _BATCH_BYTES = 1 << 18
-_READ_BYTES = 8 << 20
 _LITTLE: Literal["little"] = "little"
 _KEY_BYTES = 44
 _MOST_ENTRIES_A_KEY = 16
@@ -61,22 +60,23 @@ def scan(file: File) -> dict[str, Any] | None:
 
 
 def _unframed(file: File) -> bytes:
-    """Frames cut through records."""
-    result, held, position = io.BytesIO(), file.read(0, _READ_BYTES), 2
-    if held[:3] not in (b"\x80\x04\x95", b"\x80\x05\x95"):
+    """Frames cut through records. Their heads are taken out in place, as copies would cost more than the reading."""
+    if file.read(0, 3) not in (b"\x80\x04\x95", b"\x80\x05\x95"):
         raise Unusual
-    done = len(held)
-    while held[position : position + 1] == pickle.FRAME:
-        start = position + 9
-        position = start + int.from_bytes(held[position + 1 : start], "little")
-        if position > len(held):
-            raise Unusual
-        result.write(held[start:position])
-        if len(held) - position < _READ_BYTES // 2 and done < file.size:
-            held, position, done = held[position:] + file.read(done, _READ_BYTES), 0, done + _READ_BYTES
-    if done < file.size:
-        raise Unusual
-    result.write(held[position:])
+    result = io.BytesIO(bytes(file.size))
+    with result.getbuffer() as data:
+        file.read_into(0, data)
+        position, kept = 2, 0
+        while position < len(data):
+            start, stop = position, len(data)
+            if data[position] == pickle.FRAME[0]:
+                start = position + 9
+                stop = start + int.from_bytes(data[position + 1 : start], "little")
+            if stop > len(data):
+                raise Unusual
+            data[kept : kept + stop - start] = data[start:stop]
+            position, kept = stop, kept + stop - start
+    result.truncate(kept)
     return result.getvalue()
 
 
