@@ -9,11 +9,11 @@ _DIGITS = regex(r"([0-9][0-9]*)")  # re finds a plain first character twice as f
 _SIZE = regex(r"([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-def natural(name: str) -> list[str]:
+def natural(name: str) -> str:
     """A sort key that puts `rank2` before `rank10`."""
     parts = _DIGITS.split(name)
     parts[1::2] = [number.zfill(20) for number in parts[1::2]]
-    return [*parts, "", name]
+    return "\0".join([*parts, "", name])
 
 
 def parse_size(text: str) -> int | None:

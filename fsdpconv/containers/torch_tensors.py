@@ -65,9 +65,9 @@ def subclass_of(record: Record) -> str:
 
 
 def dtype_named(value: Any, name: str) -> DType:
-    if kind_of(value) not in BY_TORCH:
-        raise UnsupportedError(f"{name} has the dtype {kind_of(value)!r}, which is not supported. Use --exclude.")
-    return BY_TORCH[kind_of(value)]
+    if (kind := kind_of(value)) not in BY_TORCH:
+        raise UnsupportedError(f"{name} has the dtype {kind!r}, which is not supported. Use --exclude.")
+    return BY_TORCH[kind]
 
 
 def plain_tensor(record: Record, source: TorchFile, name: str) -> LazyTensor:

@@ -68,7 +68,8 @@ class Matcher:
                 return search.best(InstalledDiffusers()) or match
             return match
         match = search.by_transformers(search.best)
-        if match is None or (not search.is_exact(match) and self._may_be_a_custom_class(match)):
+        is_exact = match and (match.source is _TABLE or search.is_exact(match))  # The table gives no other kind.
+        if match is None or (not is_exact and self._may_be_a_custom_class(match)):
             return None if self.rejection() else search.by_headers()
         if match.comparison.is_another_model or (hints.is_adapter and match.comparison.extra_keys):
             # One tower may have been trained alone, as AutoModelForCausalLM takes the text side of a multimodal model.
@@ -89,15 +90,13 @@ class Matcher:
 
         def compare_with(source: ArchitectureSource) -> Match | None:
             architecture = source.describe(earlier.architecture.name, self.config)
-            return search.attempt(source, architecture, "") if architecture else None
+            return hints.excuse_unselected(search.attempt(source, architecture, "")) if architecture else None
 
         match = search.by_transformers(compare_with) if earlier.source is _TABLE else compare_with(earlier.source)
         if match is None:
             return hints.excuse_unselected(earlier)
         keys = replace(match.keys, prefix=earlier.keys.prefix)
-        return hints.excuse_unselected(
-            replace(earlier, source=match.source, config=match.config, keys=keys, comparison=match.comparison)
-        )
+        return replace(earlier, source=match.source, config=match.config, keys=keys, comparison=match.comparison)
 
     def describe(self, match: Match, config: Config) -> Architecture | None:
         """The match's class under another config."""

@@ -31,6 +31,8 @@ def is_head(name: str) -> bool:
 
 
 def is_buffer(name: str) -> bool:
+    if name.endswith(".weight"):  # As nearly all names do.
+        return False
     return _BUFFER.fullmatch(name.rpartition(".")[2]) is not None or f".{name}".endswith(_MASK_ENDS)
 
 

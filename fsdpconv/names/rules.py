@@ -84,18 +84,15 @@ class Translation:
             self.sources[name] = sources
 
 
-class _Match(NamedTuple):
-    rule: int
-    shared: tuple[tuple[str, str], ...]
-    """The gaps that both sides of the rule have. Tensors that agree in these go through the rule together."""
-    position: Position
+_Batch = tuple[int, tuple[str, ...], tuple[str, ...]]
+"""A rule, the gaps that both its sides have, and their values. Tensors that agree in these go through it together."""
 
 
 class _Candidate(NamedTuple):
     rule: int
     slot: int
     template: Template
-    shared: list[str]
+    shared: tuple[str, ...]
     series: list[str]
 
 
@@ -123,9 +120,9 @@ class Table:
         kept = self._template(self.rules[number].after[0]).numbers
         series = [gap for gap in before.numbers if gap not in kept]
         shared = sorted({*before.numbers, *"*" * before.has_wildcard} - set(series))
-        return _Candidate(number, slot, before, shared, series)
+        return _Candidate(number, slot, before, tuple(shared), series)
 
-    def _match(self, name: str) -> _Match | None:
+    def _match(self, name: str) -> tuple[_Batch, Position] | None:
         """A large mixture has a million names, but few that differ in more than their numbers."""
         parts = split(name)
         if (candidates := self._candidates.get(words := tuple(parts[::2]))) is None:
@@ -133,31 +130,33 @@ class Table:
             candidates = self._candidates[words] = [self._candidate(*place) for place in places]
         for number, slot, template, shared, series in candidates:
             if (gaps := template.match(name) if template.has_wildcard else template.match_numbers(parts)) is not None:
-                position = Position(slot, tuple([int(gaps[gap]) for gap in series]) if series else ())
-                return _Match(number, tuple([(gap, gaps[gap]) for gap in shared]), position)
+                value_of = gaps.__getitem__
+                position = Position(slot, tuple(map(int, map(value_of, series))))
+                return (number, shared, tuple(map(value_of, shared))), position
         return None
 
     def rules_for(self, names: Iterable[str]) -> list[Rule]:
         """The rules that take any of the names."""
         matches = filter(None, map(self._match, names))
-        return [self.rules[number] for number in sorted({match.rule for match in matches})]
+        return [self.rules[number] for number in sorted({batch[0] for batch, _ in matches})]
 
     def translate(self, tensors: Tensors) -> Translation:
         if not self.rules:
             return Translation(tensors, unmatched=list(tensors))
-        batches: dict[object, dict[Position, str]] = defaultdict(dict)
-        matches = {name: self._match(name) for name in tensors}
-        for name, match in matches.items():
-            if match:
-                batches[match.rule, match.shared][match.position] = name
+        # A name that no rule is for is a batch of its own, and so keeps its place.
+        batches: dict[_Batch | str, dict[Position, str]] = defaultdict(dict)
+        for name in tensors:
+            key, position = self._match(name) or (name, Position(0))
+            batches[key][position] = name
         result = Translation()
-        for name, match in matches.items():
-            if match is None:
-                result.add(name, tensors[name])
-                result.unmatched.append(name)
-            elif batch := batches.pop((match.rule, match.shared), None):
-                result.rules_used.add(match.rule)
-                self._apply(self.rules[match.rule], dict(match.shared), batch, tensors, result)
+        for key, batch in batches.items():
+            if isinstance(key, str):
+                result.add(key, tensors[key])
+                result.unmatched.append(key)
+            else:
+                number, gaps, values = key
+                result.rules_used.add(number)
+                self._apply(self.rules[number], dict(zip(gaps, values, strict=True)), batch, tensors, result)
         return result
 
     def _apply(self, each: Rule, gaps: Gaps, batch: dict[Position, str], tensors: Tensors, result: Translation) -> None:

@@ -100,7 +100,7 @@ def excuse_unselected(match: Match, stored_naming: Naming, options: Options) -> 
         }
         return {name for name in spellings if match_all(globs, spellings[name])[0]}
 
-    unselected = matched(options.exclude, found.missing_keys)
+    unselected = matched(options.exclude, found.missing_keys) if options.exclude else set()
     # A --rename cannot be undone, so the includes may be for names that we cannot spell. The tensors that are there
     # tell.
     present = match.keys.in_memory.tensors.keys() & match.architecture.parameters.keys()

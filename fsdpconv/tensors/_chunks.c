@@ -21,12 +21,17 @@ static uint32_t times(uint32_t a, uint32_t b) {
     return product;
 }
 
-/* `rows` picks the chunks from the columns. `descriptors` are by file, and negative for one that is not open. */
+/* Where the chunks lie. `descriptors` are by file, and negative for one that is not open. */
 typedef struct {
-    Py_buffer rows, files, offsets, lengths, descriptors, header, out;
-    Py_ssize_t length;
+    Py_buffer files, offsets, lengths, descriptors;
+} Columns;
+
+/* Chunks of one `length`, each with `size` bytes of data after the same header. `rows` picks them from the columns. */
+typedef struct {
+    Py_buffer rows, header;
+    Py_ssize_t length, size;
     uint32_t shift;
-} Batch;
+} Group;
 
 static int64_t cell(const Py_buffer *column, int64_t row) {
     int64_t value = -1;
@@ -35,38 +40,54 @@ static int64_t cell(const Py_buffer *column, int64_t row) {
 }
 
 /* Gives the CRC that all the data must have, end to end, going by those stored after each chunk's; or -1. */
-static int64_t read_batch(const Batch *b) {
+static int64_t read_groups(const Group *groups, Py_ssize_t count, const Columns *c, char *out, Py_ssize_t room) {
     unsigned char header[LONGEST_WRAPPING], trailer[LONGEST_WRAPPING];
-    const Py_ssize_t count = b->rows.len / 8, size = count ? b->out.len / count : 0;
-    const Py_ssize_t rest = b->length - b->header.len - size;
-    if (size * count != b->out.len || b->header.len > LONGEST_WRAPPING || rest > LONGEST_WRAPPING || rest < 8 + END_OF_ZIP)
-        return -1;
     uint32_t crc = 0;
-    for (Py_ssize_t index = 0; index < count; index++) {
-        const int64_t row = cell(&b->rows, index), descriptor = cell(&b->descriptors, cell(&b->files, row));
-        struct iovec parts[] = {{header, b->header.len}, {(char *)b->out.buf + index * size, size}, {trailer, rest}};
-        if (descriptor < 0 || cell(&b->lengths, row) != b->length ||
-            preadv((int)descriptor, parts, 3, cell(&b->offsets, row)) != b->length ||
-            memcmp(header, b->header.buf, b->header.len) || memcmp(trailer, "PK\7\10", 4) ||
-            memcmp(trailer + rest - END_OF_ZIP, "PK\5\6", 4))
-            return -1;
-        crc = times(crc, b->shift) ^ (trailer[4] | trailer[5] << 8 | trailer[6] << 16 | (uint32_t)trailer[7] << 24);
+    for (const Group *g = groups; g < groups + count; g++) {
+        if (g->size < 0 || g->length < g->size || g->header.len > LONGEST_WRAPPING) return -1;
+        const Py_ssize_t rest = g->length - g->size - g->header.len;
+        if (rest > LONGEST_WRAPPING || rest < 8 + END_OF_ZIP) return -1;
+        for (Py_ssize_t index = 0; index < g->rows.len / 8; index++, out += g->size, room -= g->size) {
+            const int64_t row = cell(&g->rows, index), descriptor = cell(&c->descriptors, cell(&c->files, row));
+            struct iovec parts[] = {{header, g->header.len}, {out, g->size}, {trailer, rest}};
+            if (g->size > room || descriptor < 0 || cell(&c->lengths, row) != g->length ||
+                preadv((int)descriptor, parts, 3, cell(&c->offsets, row)) != g->length ||
+                memcmp(header, g->header.buf, g->header.len) || memcmp(trailer, "PK\7\10", 4) ||
+                memcmp(trailer + rest - END_OF_ZIP, "PK\5\6", 4))
+                return -1;
+            crc = times(crc, g->shift) ^ (trailer[4] | trailer[5] << 8 | trailer[6] << 16 | (uint32_t)trailer[7] << 24);
+        }
     }
-    return crc;
+    return room ? -1 : (int64_t)crc;
 }
 
 static PyObject *read_chunks(PyObject *module, PyObject *arguments) {
-    Batch b;
-    int64_t crc;
-    if (!PyArg_ParseTuple(arguments, "y*(y*y*y*y*)y*nIw*", &b.rows, &b.files, &b.offsets, &b.lengths, &b.descriptors,
-                          &b.header, &b.length, &b.shift, &b.out))
+    PyObject *list, *result = NULL;
+    Columns c;
+    Py_buffer out;
+    if (!PyArg_ParseTuple(arguments, "O!(y*y*y*y*)w*", &PyList_Type, &list, &c.files, &c.offsets, &c.lengths,
+                          &c.descriptors, &out))
         return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    crc = b.length < 0 ? -1 : read_batch(&b);
-    Py_END_ALLOW_THREADS
-    Py_buffer *all[] = {&b.rows, &b.files, &b.offsets, &b.lengths, &b.descriptors, &b.header, &b.out};
+    Py_ssize_t count = PyList_Size(list), taken = 0;
+    Group *groups = PyMem_Malloc(count * sizeof *groups);
+    for (Group *g = groups; groups && taken < count; g++, taken++) {
+        PyObject *item = PyList_GetItem(list, taken);
+        if (!item || !PyArg_ParseTuple(item, "y*y*nnI", &g->rows, &g->header, &g->length, &g->size, &g->shift)) break;
+    }
+    if (!groups) {
+        PyErr_NoMemory();
+    } else if (taken == count) {
+        int64_t crc;
+        Py_BEGIN_ALLOW_THREADS
+        crc = read_groups(groups, count, &c, out.buf, out.len);
+        Py_END_ALLOW_THREADS
+        result = PyLong_FromLongLong(crc);
+    }
+    while (taken--) PyBuffer_Release(&groups[taken].rows), PyBuffer_Release(&groups[taken].header);
+    PyMem_Free(groups);
+    Py_buffer *all[] = {&c.files, &c.offsets, &c.lengths, &c.descriptors, &out};
     for (size_t index = 0; index < sizeof all / sizeof *all; index++) PyBuffer_Release(all[index]);
-    return PyLong_FromLongLong(crc);
+    return result;
 }
 
 /* Fills a buffer with runs of `length` bytes that lie `stride` apart in a file, as a transposed matrix's columns do. */

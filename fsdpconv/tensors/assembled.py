@@ -45,8 +45,8 @@ class Assembled(LazyTensor):
         is_small = self.nbytes <= SMALL_CHUNK * len(self.pieces)
         return is_small and all(isinstance(piece.tensor, Leaf) for piece in self.pieces)
 
-    def piece_shapes(self) -> set[Shape]:
-        return {piece.tensor.shape for piece in self.pieces}
+    def piece_shapes(self) -> frozenset[Shape]:
+        return frozenset(piece.tensor.shape for piece in self.pieces)
 
     def is_checked(self) -> bool:
         """Whether it has checked the CRCs of all its pieces itself."""
@@ -72,8 +72,11 @@ class Assembled(LazyTensor):
 
     def fill(self, start: int, out: memoryview) -> None:
         self.fill_from_pieces(start, out)
-        if self.zeros is not None and out:
-            self.zeros.record(start, out, self.dtype)
+        self.look_at(start, out)
+
+    def look_at(self, start: int, data: memoryview) -> None:
+        if self.zeros is not None and data:
+            self.zeros.record(start, data, self.dtype)
 
     def fill_from_pieces(self, start: int, out: memoryview) -> None:
         runs, starts = self._in_order()

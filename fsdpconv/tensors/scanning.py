@@ -59,14 +59,17 @@ class Scanned(Elementwise):
 
     def fill(self, start: int, out: memoryview) -> None:
         self.source.fill(start, out)
+        self.look_at(start, out)
+
+    def look_at(self, start: int, data: memoryview) -> None:
         if self.zeros is not None:
-            self.zeros.record(start, out, self.dtype)
-        if not self.has_nan and kernels.has_non_finite(out, self.meaning):
+            self.zeros.record(start, data, self.dtype)
+        if not self.has_nan and kernels.has_non_finite(data, self.meaning):
             import numpy as np
 
             from fsdpconv.tensors import numeric
 
-            if np.isnan(numeric.decode(out, self.meaning)).any():
+            if np.isnan(numeric.decode(data, self.meaning)).any():
                 self.has_nan = True
             else:
                 self.has_infinity = True

@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from fsdpconv.parallel import ThreadPool
+from fsdpconv.readers.dcp.batches import in_batches
 from fsdpconv.tensors.computed import Constant
 from fsdpconv.tensors.fetching import map_fetching
 from fsdpconv.tensors.lazy import BLOCK, LARGE_BLOCK, WHOLE, Stretch, block_size
@@ -43,7 +44,7 @@ class Contents:
 
     def __init__(self, file: PlannedFile) -> None:
         segments = [Constant(segment) if isinstance(segment, bytes) else segment for segment in file.segments]
-        self._segments = [segment for segment in segments if segment.numel]
+        self._segments = list(in_batches(segment for segment in segments if segment.numel))
         self._starts = list(accumulate((segment.nbytes for segment in self._segments), initial=0))
 
     def fill(self, position: int, out: memoryview) -> None:

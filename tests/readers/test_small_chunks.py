@@ -22,9 +22,15 @@ LAST = "experts.39.weight"
 @pytest.fixture
 def weights():
     """The last rank has fewer rows."""
-    torch.manual_seed(0)
-    tensors = {f"experts.{number}.weight": torch.rand(10, 300) for number in range(40)}
+    return saved_by_three_ranks(experts(40))
 
+
+def experts(count):
+    torch.manual_seed(0)
+    return {f"experts.{number}.weight": torch.rand(10, 300) for number in range(count)}
+
+
+def saved_by_three_ranks(tensors):
     def save(rank):
         mesh = init_device_mesh("cpu", (3,))
         save_dcp({name: distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for name, t in tensors.items()})
@@ -48,6 +54,31 @@ def test_few_chunks_become_objects(weights, path, monkeypatch):
     fsdpconv.convert("ckpt", "out")
     assert_same(read_folder("out"), weights)
     assert len(made) < 20 if path == "native" else len(made) == 120
+
+
+def test_neighbours_of_many_kinds_are_read_in_few_calls(monkeypatch):
+    tensors = experts(300)
+    for number in range(0, 300, 3):
+        tensors[f"experts.{number}.weight"] = torch.rand(300, 7)
+    tensors["experts.100.weight"] = torch.rand(9, 40_000)
+    tensors["experts.200.weight"] = torch.randint(9, (10, 300), dtype=torch.int32)
+    saved_by_three_ranks(tensors)
+    calls, read = [], kernels.read_chunks
+    monkeypatch.setattr(kernels, "read_chunks", lambda *arguments: calls.append(1) or read(*arguments))
+    fsdpconv.convert("ckpt", "out", threads=1)
+    assert_same(read_folder("out"), tensors)
+    assert 5 < len(calls) < 150
+
+
+@pytest.mark.parametrize(
+    ("rows", "value", "message"),
+    [(slice(4, 8), 0, "all zero on rank 1"), (slice(10), 0, "nothing but zeros"), (9, torch.nan, "NaN")],
+)
+def test_values_are_judged_in_the_middle_of_a_batch(path, rows, value, message):
+    (tensors := experts(150))["experts.100.weight"][rows] = value
+    saved_by_three_ranks(tensors)
+    with pytest.raises(fsdpconv.Error, match=f"experts.100.weight.*{message}|{message}.*experts.100.weight"):
+        fsdpconv.convert("ckpt", "out", strict=True, allow=["no-config", "no-tokenizer"])
 
 
 def test_ranges_that_cut_through_chunks(weights, path):
@@ -100,6 +131,7 @@ def test_the_routines_keep_within_their_buffers_whatever_they_are_told():
         for _ in range(20_000):
             out = memoryview(guarded := bytearray(b"\xaa" * 400))[100 : 100 + rng.choice([0, 1, 70, 200])]
             columns = column(), column(), column(), array("q", [file.fileno()] * rng.randrange(4))
-            assert kernels.read_chunks(column(), columns, bytes(rng.choice([0, 9, 20_000])), number(), 1, out) <= 0
+            groups = [(column(), bytes(rng.choice([0, 9, 20_000])), number(), number(), 1) for _ in column()]
+            assert kernels.read_chunks(groups, columns, out) <= 0
             kernels.read_runs(file.fileno(), number(), number(), number(), out)
             assert guarded[:100] + guarded[300:] == b"\xaa" * 200

@@ -123,7 +123,7 @@ def in_flat(flat: LazyTensor, shards: int) -> bool:
     return shards > 1 and flat.dtype.castable and _shows_pattern(_Flat([flat], 1), shards)
 
 
-def _conventional(name: str) -> tuple[int, bool, list[str]]:
+def _conventional(name: str) -> tuple[int, bool, str]:
     order = _CONVENTION + _CONVENTION_TAIL
     place = next((n for n, module in enumerate(order) if f".{module}." in name), len(order))
     return place, not name.endswith("weight"), natural(name)

@@ -54,17 +54,16 @@ def _last_cut_axis(shape: Shape, box: Shape) -> int:
 
 
 @lru_cache(1024)
-def _run_length(shape: Shape, box: Shape) -> int:
-    return math.prod(box[_last_cut_axis(shape, box) :])
+def _shortest_run(shape: Shape, boxes: frozenset[Shape]) -> int:
+    return min(math.prod(box[_last_cut_axis(shape, box) :]) for box in boxes)
 
 
 def watch_shards(name: str, tensor: LazyTensor) -> None:
     """Have a stored tensor note its zeros, if it is a weight that several ranks hold."""
     whole = _whole(tensor)
     if whole and whole.zeros is None and len(whole.pieces) > 1 and _is_weight(name, tensor):
-        shortest = min(_run_length(whole.shape, box) for box in whole.piece_shapes())
         # A lone zero is common, and to keep every one would take memory. So shards of one column are not judged.
-        whole.zeros = ZeroRuns(max(shortest, 2))
+        whole.zeros = ZeroRuns(max(_shortest_run(whole.shape, whole.piece_shapes()), 2))
 
 
 def zero_shards(name: str, tensor: LazyTensor, token_count: Callable[[], int | None]) -> ZeroShards | None:

@@ -2,9 +2,9 @@
 
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
-from itertools import count, groupby
+from itertools import count, islice
 from operator import add
 from typing import Any
 
@@ -44,30 +44,30 @@ class Items:
         corner, file, transforms = (
             self._shared.setdefault(each, each) for each in (corner, str.__str__(fields["relative_path"]), transforms)
         )
-        self.extend([name], [corner], [file], [offset], [length], transforms)
+        self.extend([name], [corner], [(file, 1)], [offset], [length], transforms)
 
     def extend(
         self,
         names: Iterable[str],
         corners: Iterable[Shape | None],
-        files: Sequence[str],
-        offsets: Sequence[int],
-        lengths: Sequence[int],
+        files: Iterable[tuple[str, int]],
+        offsets: list[int],
+        lengths: list[int],
         transforms: tuple[str, ...] = (),
     ) -> None:
+        """Each of `files` comes with the number of items in a row that lie in it."""
         first = len(self)
         deque(map(array.append, map(self.rows.__getitem__, names), count(first)), maxlen=0)  # A loop at C's speed.
         self.corners += corners
-        self.offsets.extend(offsets)
-        self.lengths.extend(lengths)
-        for name, run in groupby(files):
+        self.offsets.fromlist(offsets)
+        self.lengths.fromlist(lengths)
+        ends = map(add, offsets, lengths)
+        for name, run in files:
             if name not in self._file_numbers:
                 self._file_numbers[name] = len(self.file_names)
                 self.file_names.append(name)
-            start = len(self)
-            self.files += array("q", [self._file_numbers[name]]) * len(list(run))
-            ends = map(add, self.offsets[start : len(self)], self.lengths[start : len(self)])
-            self.ends[name] = max(self.ends.get(name, 0), max(ends))
+            self.files += array("q", [self._file_numbers[name]]) * run
+            self.ends[name] = max(self.ends.get(name, 0), max(islice(ends, run)))
         if transforms:
             self.transforms |= dict.fromkeys(range(first, len(self)), transforms)
 

@@ -13,7 +13,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import repeat
+from itertools import groupby, repeat
 from typing import Any, Literal, NamedTuple
 
 from fsdpconv.containers.pickle_machine import Machine, Unusual, value_of
@@ -23,7 +23,7 @@ from fsdpconv.readers.dcp.items import Items
 from fsdpconv.regexes import regex
 from fsdpconv.storage.base import File
 
-_BATCH_BYTES = 1 << 18
+_BATCH_BYTES = 1 << 16
 _LITTLE: Literal["little"] = "little"
 _KEY_BYTES = 44
 _MOST_ENTRIES_A_KEY = 16
@@ -178,7 +178,7 @@ class _Scanner(Machine):
         """Those that lead through one dict, such as `model`, to a tensor."""
         memo = self.memo
         while match := _PATH.match(self.data, self.position):
-            name, outer, inner = map(partial(_text, memo), match.groups())
+            name, outer, inner = _text(memo, match[1]), self._texts[match[2]], _text(memo, match[3])
             self.stack += name, (path := (outer, inner))
             memo += (name, inner, path) if match[1][0] == pickle.SHORT_BINUNICODE[0] else (inner, path)
             self.position = match.end()
@@ -198,9 +198,10 @@ class _Scanner(Machine):
             name, self.position = data[self.position + 2 : start - 1].decode(), start
             self.stack.append(name)
             self.memo.append(name)
-            alike = self._entries.get(data[start : start + _KEY_BYTES], ())
-            entry = next((each for each in alike if data.startswith(each.code, start)), None)
-            if entry is None:
+            for entry in self._entries.get(data[start : start + _KEY_BYTES], ()):
+                if data.startswith(entry.code, start):
+                    break
+            else:
                 self._new_entry = start, len(self.memo)
                 return
             self.stack.append(entry.record)
@@ -237,7 +238,7 @@ class _Scanner(Machine):
     def _take_items(self, *columns: Sequence[bytes], has_name: bool, has_corner: bool) -> None:
         # Each item adds to the memo: its index and that one's fields, any new name and corner, and two objects more.
         first, width = len(self.memo), 4 + has_name + 3 * has_corner
-        self.memo += repeat(_NOT_KEPT, width * len(columns[0]))
+        self.memo += [_NOT_KEPT] * (width * len(columns[0]))
         names = list(map(self._texts.__getitem__, columns[0])) if has_name else []
         corners = list(map(self._corners.__getitem__, columns[1])) if has_corner else []
         if has_name:
@@ -247,7 +248,7 @@ class _Scanner(Machine):
         self._items.extend(
             names or map(self._texts.__getitem__, columns[0]),
             corners or map(self._corners.__getitem__, columns[1]),
-            list(map(self._texts.__getitem__, columns[2])),
+            [(self._texts[code], len(list(run))) for code, run in groupby(columns[2])],
             _numbers(columns[3]),
             _numbers(columns[4]),
         )

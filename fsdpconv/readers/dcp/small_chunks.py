@@ -20,6 +20,9 @@ from fsdpconv.tensors.lazy import BLOCK, LazyTensor, Shape
 
 LARGEST_CHUNK = 256 << 10
 
+Group = tuple[Sequence[int], bytes, int, int, int]
+"""Chunks that are wrapped alike: their rows, their header, the length of each and of its data, and its `_shift`."""
+
 
 class Source:
     """One metadata file's items, in local data files."""
@@ -29,7 +32,13 @@ class Source:
         self.files = [opened[name] for name in items.file_names]
         self._columns: tuple[array[int], ...] | None = None
 
-    def columns(self) -> tuple[Sequence[int], ...]:
+    def read(self, groups: list[Group | None], out: memoryview) -> bool:
+        """False unless the chunks are all wrapped like some that Python has parsed, and their CRCs are right."""
+        if not kernels.read_chunks or None in groups:
+            return False
+        return kernels.read_chunks(groups, self._native_columns(), out) == crc32(out)
+
+    def _native_columns(self) -> tuple[Sequence[int], ...]:
         if self._columns is None:
             items = self.items
             self._columns = (
@@ -48,13 +57,15 @@ class Cut(NamedTuple):
     boxes: list[Box]
     starts: list[int]
     corners: list[Shape]
+    shapes: frozenset[Shape]
     runs: list[tuple[int, int]]
     """The first and the stop of each run of boxes that have one shape."""
 
     @classmethod
     def of(cls, boxes: list[Box], starts: list[int]) -> "Cut":
         runs = [list(run) for _, run in groupby(range(len(boxes)), lambda number: boxes[number][1])]
-        return cls(boxes, starts, [corner for corner, _ in boxes], [(run[0], run[-1] + 1) for run in runs])
+        corners, shapes = [corner for corner, _ in boxes], frozenset(shape for _, shape in boxes)
+        return cls(boxes, starts, corners, shapes, [(run[0], run[-1] + 1) for run in runs])
 
 
 @cache
@@ -66,11 +77,11 @@ def _shift(length: int) -> int:
 class SmallChunks(Assembled):
     """Its chunks stay rows of the table. An object is made only for one that the native routine does not take."""
 
-    __slots__ = ("_checked", "_chunks", "_cut", "_name", "_rows", "_source")
+    __slots__ = ("_checked", "_chunks", "_cut", "_name", "_rows", "source")
 
     def __init__(self, dtype: DType, shape: Shape, name: str, source: Source, cut: Cut, rows: Sequence[int]) -> None:
         self.dtype, self.shape, self.numel, self.zeros = dtype, shape, cut.starts[-1], None
-        self._name, self._source, self._cut, self._rows = name, source, cut, rows
+        self._name, self.source, self._cut, self._rows = name, source, cut, rows
         self._chunks: dict[int, Piece] | None = None
         self._checked = 0
         """A bit for each chunk. Threads may lose one, which only costs a second read."""
@@ -80,14 +91,14 @@ class SmallChunks(Assembled):
         return OnDemand(len(self._rows), self._piece)
 
     def _piece(self, number: int) -> Piece:
-        with self._source.headers.lock:
+        with self.source.headers.lock:
             chunks = self._chunks = self._chunks or {}
             if number not in chunks:
-                items, row, (corner, shape) = self._source.items, self._rows[number], self._cut.boxes[number]
-                file, rank = self._source.files[items.files[row]]
+                items, row, (corner, shape) = self.source.items, self._rows[number], self._cut.boxes[number]
+                file, rank = self.source.files[items.files[row]]
                 place = file, items.offsets[row], items.lengths[row]
                 chunks[number] = Piece(
-                    corner, ZipChunk(self.dtype, shape, self._name, *place, self._source.headers), rank
+                    corner, ZipChunk(self.dtype, shape, self._name, *place, self.source.headers), rank
                 )
             return chunks[number]
 
@@ -97,8 +108,8 @@ class SmallChunks(Assembled):
     def _in_order(self) -> tuple[Sequence[LazyTensor], Sequence[int]]:
         return self.inputs(), self._cut.starts
 
-    def piece_shapes(self) -> set[Shape]:
-        return {self._cut.boxes[first][1] for first, _ in self._cut.runs}
+    def piece_shapes(self) -> frozenset[Shape]:
+        return self._cut.shapes
 
     def is_checked(self) -> bool:
         return self._checked == (1 << len(self._rows)) - 1
@@ -115,33 +126,37 @@ class SmallChunks(Assembled):
     def boundary(self, position: int) -> int:
         return self._cut.starts[bisect_left(self._cut.starts, position)]
 
-    def fill(self, start: int, out: memoryview) -> None:
+    def fill_from_pieces(self, start: int, out: memoryview) -> None:
         starts, size = self._cut.starts, self.dtype.size
         end = start + len(out) // size
         low, high = bisect_left(starts, start), bisect_right(starts, end) - 1
+
+        def part(first: int, stop: int) -> memoryview:
+            return out[(first - start) * size : (stop - start) * size]
+
         position = start
         for first, stop in self._cut.runs:
             first, stop = max(first, low), min(stop, high)
-            if first < stop and self._read(
-                first, stop, out[(starts[first] - start) * size : (starts[stop] - start) * size]
-            ):
+            if first < stop and self.source.read([self._group(first, stop)], part(starts[first], starts[stop])):
+                self._checked |= (1 << stop) - (1 << first)
                 if position < starts[first]:
-                    self.fill_from_pieces(position, out[(position - start) * size : (starts[first] - start) * size])
+                    super().fill_from_pieces(position, part(position, starts[first]))
                 position = starts[stop]
         if position < end:
-            self.fill_from_pieces(position, out[(position - start) * size :])
-        if self.zeros is not None and out:
-            self.zeros.record(start, out, self.dtype)
+            super().fill_from_pieces(position, part(position, end))
 
-    def _read(self, first: int, stop: int, out: memoryview) -> bool:
-        """False unless the chunks are all wrapped like one that Python has parsed, and their CRCs are right."""
-        source, rows = self._source, self._rows[first:stop]
-        length = source.items.lengths[rows[0]]
-        template = source.headers.templates.get((self.dtype, self._cut.boxes[first][1], length))
-        if not (kernels.read_chunks and template and template.is_plain and template.is_trailed):
-            return False
-        shift = _shift(template.view.blob.size)
-        if kernels.read_chunks(rows, source.columns(), template.prefix, length, shift, out) != crc32(out):
-            return False
-        self._checked |= (1 << stop) - (1 << first)
-        return True
+    def groups(self) -> list[Group | None]:
+        """For reading all of it together with other tensors. `take_as_read` must follow."""
+        return [self._group(first, stop) for first, stop in self._cut.runs]
+
+    def take_as_read(self, data: memoryview) -> None:
+        self._checked = (1 << len(self._rows)) - 1
+        self.look_at(0, data)
+
+    def _group(self, first: int, stop: int) -> Group | None:
+        length = self.source.items.lengths[self._rows[first]]
+        template = self.source.headers.templates.get((self.dtype, self._cut.boxes[first][1], length))
+        if not (template and template.is_plain and template.is_trailed):
+            return None
+        size = template.view.blob.size
+        return self._rows[first:stop], template.prefix, length, size, _shift(size)

@@ -35,7 +35,7 @@ def _file(name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -
         shape = tensor.shape if packs == 1 else (*tensor.shape[:-1], math.prod(tensor.shape[-1:]) * packs)
         header[key] = {"dtype": tensor.dtype.safetensors, "shape": shape, "data_offsets": offsets}
         position += tensor.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > limits.JSON_BYTES:
         raise UnsupportedError(f"{name} would have too many tensors for one header. Lower --max-shard-size.")
