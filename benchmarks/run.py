@@ -95,6 +95,18 @@ def set_cache(folders, cold):
                 pass
 
 
+def fill_cache(path):
+    """With a sparse file's zeros. A run that needs all the memory then finds it as on a machine that has been in use.
+
+    Touching it would not do: a virtual machine hands it back during the run, and the later start loses by seconds.
+    """
+    with open(path, "w+b", buffering=0) as file:
+        file.truncate(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        buffer = bytearray(1 << 20)
+        while file.readinto(buffer):
+            pass
+
+
 def remove(path):
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
@@ -107,9 +119,12 @@ def race(commands, rounds, inputs, out, cold=False):
             if number < rounds[name]:
                 remove(out)
                 set_cache(inputs, cold)
-                if out in command and "--dry-run" not in command:
+                if cold:
+                    fill_cache(out.with_name("filler"))
+                elif out in command and "--dry-run" not in command:
                     subprocess.run([sys.executable, "-c", TOUCH_MEMORY], check=True)
                 samples[name].append(measure([str(word) for word in command]))
+    remove(out.with_name("filler"))
     return {
         name: {
             "seconds": min(s for s, _ in runs),
