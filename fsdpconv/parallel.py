@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
@@ -15,17 +16,32 @@ Progress = Callable[[int, int], None]
 
 ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 """Those that a scheduler or a closed terminal sends. They end a job as Ctrl-C does."""
+_SIGN_OF_COLD_CACHE = 32 << 20
+
+
+def _bytes_from_disk() -> int:
+    """That this process has read, not counting those that were cached. Only Linux tells."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
 class ThreadPool:
     def __init__(self, threads: int | None, progress: Progress | None = None, *, remote: bool = False) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        # Remote reads wait on the network, not on a core.
-        self.threads = threads or (16 if remote else min(8, max(2, cores)))
-        self.chosen_by_default, self.is_remote = threads is None, remote
+        self._threads, self.chosen_by_default, self.is_remote = threads, threads is None, remote
         self._progress, self._lock = progress, threading.Lock()
         self._done = self._total = 0
         self._stopping = False
+
+    @property
+    def threads(self) -> int:
+        """More than the cores where they would wait for a network or a disk. On cached files, more only hinder."""
+        if self._threads or self.is_remote:
+            return self._threads or 16
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(8, max(2, cores) * (2 if _bytes_from_disk() > _SIGN_OF_COLD_CACHE else 1))
 
     def unwatched(self) -> "ThreadPool":
         """As many threads, for work that the progress was not told to expect."""

@@ -53,7 +53,9 @@ def locate(
         are_steps = (
             len({step_number(name) for choice in choices for name in (*choice.subpath, choice.pattern)} - {None}) > 1
         )
-        option = ", or choose with --step latest, --step N or --step all" if are_steps else ""
+        option = (
+            ", or choose with --step latest or --step N (to-safetensors also takes --step all)" if are_steps else ""
+        )
         raise AmbiguousError(f"Found {len(choices)} checkpoints. Pass the one that you want as SRC{option}:{listing}")
     return choices[0]
 

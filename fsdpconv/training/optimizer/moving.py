@@ -15,7 +15,7 @@ from fsdpconv.pipeline.results import Result
 from fsdpconv.storage.base import Place
 from fsdpconv.tensors.computed import Constant, Zeros
 from fsdpconv.tensors.dtypes import F32
-from fsdpconv.tensors.lazy import Tensors, built, spot_check
+from fsdpconv.tensors.lazy import LazyTensor, Tensors, built, spot_check
 from fsdpconv.tensors.scanning import Scanned
 from fsdpconv.text import plural, some
 from fsdpconv.training.in_memory import InMemory
@@ -124,12 +124,13 @@ def _refuse_swapped_head(saved: Saved, names: dict[Key, str]) -> None:
     only those of the tokens that were seen.
     """
 
+    def unseen_in(table: LazyTensor) -> int:
+        step = table.numel // table.shape[0] * -(-table.shape[0] // _SAMPLED_ROWS)
+        return sum(not any(table.read(start, 1)) for start in range(0, table.numel, step))
+
     def unseen_rows(is_wanted: Callable[[str], bool]) -> list[int]:
         tables = [own["exp_avg_sq"] for key, own in saved.moments.items() if is_wanted(names[key])]
-        starts = [range(0, t.numel, t.numel // t.shape[0] * -(-t.shape[0] // _SAMPLED_ROWS)) for t in tables if t.numel]
-        return [
-            sum(not any(table.read(start, 1)) for start in rows) for table, rows in zip(tables, starts, strict=False)
-        ]
+        return [unseen_in(table) for table in tables if table.numel]
 
     if len(saved.groups) > 1 and any(unseen_rows(roles.is_head)) and unseen_rows(roles.is_embedding) == [0]:
         raise AmbiguousError("It only numbers its parameters, and the head's moments look like the embedding's.")
