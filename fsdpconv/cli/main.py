@@ -65,7 +65,7 @@ def main() -> None:
         # So that it cleans up, as for Ctrl-C. A signal that nohup has us ignore stays ignored.
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, _exit_on_signal)
-    gc.set_threshold(500_000, 50, 100)
+    gc.set_threshold(500_000, 50, 100)  # A large checkpoint makes many objects, and they all stay in use.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
