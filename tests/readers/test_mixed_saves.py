@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import fsdpconv
-from tests.support.common import assert_matches_case, edit_json, on_gloo, read_json, save_dcp
+from tests.support.common import assert_matches_case, assert_same, edit_json, on_gloo, read_folder, read_json, save_dcp
 
 
 def refused(pattern, error=fsdpconv.DamagedError, source="ckpt"):
@@ -36,6 +36,32 @@ def test_an_unfinished_later_save_is_refused():
     save_dcp({"fc.weight": torch.rand(2, 2)})
     Path("ckpt/.metadata.tmp").touch()
     assert fsdpconv.inspect("ckpt").codes == ["mixed-saves"]
+
+
+def save_in_rows(tensors):
+    def save(rank):
+        mesh = init_device_mesh("cpu", (3,))
+        save_dcp({name: distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for name, t in tensors.items()})
+
+    on_gloo(3, save)
+
+
+def test_one_ranks_file_copied_over_anothers_is_refused():
+    save_in_rows({"fc.weight": torch.rand(12, 40), "norm.weight": torch.ones(3000)})
+    fsdpconv.convert("ckpt", "sound")
+    shutil.copy("ckpt/__1_0.distcp", "ckpt/__2_0.distcp")
+    refused("__1_0.distcp and .*__2_0.distcp are the same")
+    assert fsdpconv.inspect("ckpt").codes == ["mixed-saves"]
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_files_that_are_rightly_alike_are_taken(differs):
+    """Shards of constants, and files that differ in one place which no sample meets."""
+    tensors = {f"{n}.weight": torch.rand(1, 900).repeat(30, 1) if differs else torch.ones(30, 900) for n in range(20)}
+    tensors["0.weight"][:, 450] += torch.arange(30) * differs
+    save_in_rows(tensors)
+    fsdpconv.convert("ckpt", "out")
+    assert_same(read_folder("out"), tensors)
 
 
 def test_ranks_whose_metadata_disagrees(copy_case):

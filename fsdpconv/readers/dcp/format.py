@@ -15,6 +15,7 @@ from fsdpconv.readers.dcp.files import DcpFiles, rank_of
 from fsdpconv.readers.dcp.items import Items
 from fsdpconv.readers.dcp.scan import scan
 from fsdpconv.readers.dcp.table import Table
+from fsdpconv.readers.dcp.twins import twins
 from fsdpconv.readers.format import Candidate, Format
 from fsdpconv.regexes import regex
 from fsdpconv.storage.base import File, Place
@@ -66,6 +67,13 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
             f"In {candidate}, {sign}. A later save may have overwritten files and died, leaving a mix of two steps, "
             "or another program may have damaged them.",
             "Use another checkpoint. A slow copy, or a complete save over an older one, can leave the same signs.",
+        )
+    if same := twins(table.data_files(), checkpoint):
+        notes.report(
+            Code.MIXED_SAVES,
+            f"{same[0]} and {same[1]} are the same byte for byte, though they should hold different shards. One has "
+            "probably been copied over the other.",
+            "Copy each rank's files again. Ranks that seeded their shards alike and never trained look the same.",
         )
     if names == [METADATA]:
         unused = [name for name in files.places if name.endswith(".distcp") and name not in table.ends]

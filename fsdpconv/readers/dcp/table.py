@@ -133,6 +133,9 @@ class Table:
                 self.overgrown.append(name)
         return checkpoint
 
+    def data_files(self) -> list[File]:
+        return [file for name, (file, _) in self._opened.items() if file and name not in self._faults]
+
     def written_after(self, time: float) -> list[str]:
         return [name for name, (file, _) in self._opened.items() if file and (file.written_at or 0) > time]
 

@@ -1,0 +1,60 @@
+"""One rank's data file that has been copied over another's. Its CRCs are right, and its length often is."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from functools import partial
+
+from zlib_ng.zlib_ng import crc32
+
+from fsdpconv.errors import Error
+from fsdpconv.readers.checkpoint import Checkpoint
+from fsdpconv.storage.base import File
+from fsdpconv.tensors.assembled import Assembled
+from fsdpconv.tensors.lazy import BLOCK, Deferred
+from fsdpconv.tensors.stored import Leaf
+
+_SAMPLE, _SAMPLES = 2048, 8
+_LEAST_VARIETY = 16
+
+
+def twins(files: Iterable[File], checkpoint: Checkpoint) -> list[File]:
+    """Some files that are the same byte for byte, though they should hold different shards of varied values."""
+    groups = _split([[file for file in files if not file.remote]], lambda file: file.size)
+    for number in range(_SAMPLES):  # The first, the file's end, has the last item's CRC and nearly always decides.
+        groups = _split(groups, partial(_sample, number))
+    groups = [group for group in groups if _has_varied_shard(group[0], checkpoint)]
+    return next(iter(_split(groups, _crc)), [])
+
+
+def _split(groups: list[list[File]], key: Callable[[File], Hashable]) -> list[list[File]]:
+    alike = defaultdict(list)
+    for number, group in enumerate(groups):
+        for file in group:
+            alike[number, key(file)].append(file)
+    return [group for group in alike.values() if len(group) > 1]
+
+
+def _sample(number: int, file: File) -> bytes:
+    return file.read(max(0, file.size - file.size * number // _SAMPLES - _SAMPLE), _SAMPLE)
+
+
+def _crc(file: File) -> int:
+    crc = 0
+    for start in range(0, file.size, BLOCK):
+        crc = crc32(file.read(start, BLOCK), crc)
+    return crc
+
+
+def _has_varied_shard(file: File, checkpoint: Checkpoint) -> bool:
+    """Shards of constants, such as fresh norms and moments, are rightly the same."""
+    for tensor in checkpoint.tensors.values():
+        with suppress(Error):  # Damage is reported if the tensor is wanted.
+            whole = tensor.build() if isinstance(tensor, Deferred) else tensor
+            if not (isinstance(whole, Assembled) and len(whole.pieces) > 1 and whole.dtype.is_float):
+                continue
+            for _, shard, _ in whole.pieces:
+                is_its_own = isinstance(shard, Leaf) and shard.extent()[0] is file
+                if is_its_own and len(set(shard.read(0, min(shard.numel, _SAMPLE)))) >= _LEAST_VARIETY:
+                    return True
+    return False
