@@ -20,7 +20,8 @@ from fsdpconv.names.naming import Naming
 from fsdpconv.names.rules import Table
 from fsdpconv.names.templates import folded
 from fsdpconv.quantization.detection import is_cache_scale, is_packed, module_of
-from fsdpconv.tensors.lazy import Shape, Tensors, Unreadable
+from fsdpconv.tensors.dtypes import F32
+from fsdpconv.tensors.lazy import MetaTensor, Shape, Tensors, Unreadable
 
 
 @dataclass(frozen=True)
@@ -147,11 +148,21 @@ class Match:
     def published_names(self, names: Iterable[str]) -> list[str]:
         return [published for each in self.published(names).values() for published in each]
 
+    @cached_property
+    def loose_pieces(self) -> Collection[str]:
+        """The published names of the experts that are there, in stacks that lack others."""
+        in_memory = self.keys.in_memory
+        short = self._from_memory.translate({name: in_memory.tensors[name] for name in self.comparison.short_stacks})
+        unjoined: Tensors = dict.fromkeys(in_memory.incomplete, MetaTensor(F32, ()))
+        return short.tensors.keys() | (self.naming().to_published(unjoined).tensors if unjoined else ())
+
+    def absent_names(self, names: Iterable[str]) -> list[str]:
+        """As published, and so without the experts that a stack does have."""
+        return [name for name in self.published_names(names) if name not in self.loose_pieces]
+
     @property
     def missing_names(self) -> list[str]:
-        """As published, and so without the experts that a short stack does have."""
-        there = self._from_memory.translate({n: self.keys.in_memory.tensors[n] for n in self.comparison.short_stacks})
-        return [name for name in self.published_names(self.comparison.missing_keys) if name not in there.tensors]
+        return self.absent_names(self.comparison.missing_keys)
 
 
 def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable[[str], bool]) -> KeyComparison:
@@ -177,8 +188,8 @@ def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable
             present.add(name)
         elif parameter:
             # A stack that lacks its last experts counts as missing. Had the config too many, the router would show it.
-            is_short = tensor.shape[1:] == parameter.shape[1:] and tensor.shape[:1] < parameter.shape[:1]
-            (result.short_stacks if len(sources) > 1 and is_short else result.mismatched_keys)[name] = tensor.shape
+            is_short = _is_short_stack(name, keys, tensors)
+            (result.short_stacks if is_short else result.mismatched_keys)[name] = tensor.shape
         elif first in unjoined or first in misshapen or is_quantized:
             continue  # The tensor that it is a piece of is reported as missing, if it is.
         elif ignored.search(name) or roles.is_buffer(name) or is_usual(name) or (quantized and is_cache_scale(name)):
@@ -196,10 +207,10 @@ def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable
     left_out: Collection[str] = ()
     if hints.left_out:
         with suppress(AmbiguousError):  # What was left out may be a second copy of what is there.
-            whole = map_keys(
-                hints.left_out | tensors, keys.known_keys, keys.prefix.removed, saved_by_transformers=False
-            )
-            left_out = whole.in_memory.tensors
+            everything = hints.left_out | tensors
+            whole = map_keys(everything, keys.known_keys, keys.prefix.removed, saved_by_transformers=False)
+            had = whole.in_memory.tensors.keys() & architecture.parameters.keys()
+            left_out = {name for name in had if not _is_short_stack(name, whole, everything)}
     for name, parameter in architecture.parameters.items():
         if name in supplied or name in architecture.ties or parameter.is_optional:
             continue
@@ -214,6 +225,14 @@ def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable
     beside = {tensors[name].shape for name in result.outside}
     result.is_misnamed = bool(wanted and (result.unexpected_keys or wanted & beside))
     return result
+
+
+def _is_short_stack(name: str, keys: KeyMapping, tensors: Tensors) -> bool:
+    """Whether a tensor of the class was stacked from too few."""
+    shape, sources = keys.in_memory.tensors[name].shape, keys.in_memory.sources_of(name)
+    wanted = keys.known_keys.architecture.parameters[name].shape
+    is_stacked = len(sources) > 1 or len(tensors[sources[0]].shape) < len(shape)
+    return is_stacked and shape[1:] == wanted[1:] and shape[:1] < wanted[:1]
 
 
 def _held_as_codes(known_keys: KnownKeys, present: set[str], quantized: Collection[str]) -> set[str]:

@@ -11,7 +11,7 @@ from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.matching.match import Match
 from fsdpconv.names.naming import Naming
-from fsdpconv.names.patterns import match_all, parse_rename, rename_all
+from fsdpconv.names.patterns import match_all, matching, parse_rename, rename_all
 from fsdpconv.notes import Notes
 from fsdpconv.options import Options
 from fsdpconv.readers.wrappers import uniquely
@@ -91,21 +91,32 @@ def excuse_unselected(match: Match, stored_naming: Naming, options: Options) -> 
     if not (found.missing_keys and options.selects):
         return match
 
-    def matched(globs: Iterable[str], names: Iterable[str]) -> set[str]:
-        """Of the class's names in memory, those that a glob matches in any of their spellings."""
+    def spellings(names: Iterable[str]) -> dict[str, dict[str, list[str]]]:
+        """For each of the class's names in memory: the tensors that it is published as, each by all its names."""
         published = match.published(names)
         stored = stored_naming.stored_names(name for each in published.values() for name in each)
-        spellings = {
-            name: [name, *each, *(own for one in each for own in stored[one])] for name, each in published.items()
-        }
-        return {name for name in spellings if match_all(globs, spellings[name])[0]}
+        return {name: {one: [name, one, *stored[one]] for one in each} for name, each in published.items()}
 
-    unselected = matched(options.exclude, found.missing_keys) if options.exclude else set()
+    def matches(globs: Iterable[str], names: list[str]) -> bool:
+        return any(matching(glob, names) for glob in globs)
+
     # A --rename cannot be undone, so the includes may be for names that we cannot spell. The tensors that are there
     # tell.
-    present = match.keys.in_memory.tensors.keys() & match.architecture.parameters.keys()
-    if options.include and matched(options.include, present) == present:
-        unselected |= set(found.missing_keys) - matched(options.include, found.missing_keys)
+    present = match.keys.in_memory.tensors.keys() & match.architecture.parameters.keys() if options.include else ()
+    knows_includes = bool(options.include) and all(
+        any(matches(options.include, names) for names in pieces.values()) for pieces in spellings(present).values()
+    )
+
+    def is_selected(names: list[str]) -> bool:
+        return not matches(options.exclude, names) and (not knows_includes or matches(options.include, names))
+
+    # To leave out one expert does not excuse the lack of another in its stack.
+    unselected = {
+        name
+        for name, pieces in spellings(found.missing_keys).items()
+        if not any(is_selected(names) for piece, names in pieces.items() if piece not in match.loose_pieces)
+        and not all(map(is_selected, pieces.values()))
+    }
     missing = [name for name in found.missing_keys if name not in unselected]
     left_out = found.left_out + [name for name in found.missing_keys if name in unselected]
     found = replace(found, missing_keys=missing, left_out=left_out, is_misnamed=found.is_misnamed and bool(missing))

@@ -52,8 +52,10 @@ def validate_match(weights: Weights, resolved: Resolved, job: Job) -> Summary:
     checked = f"checked by {match.architecture.source}"
     if found.mismatched_keys or found.is_misnamed or found.unexpected_keys:
         summary = Summary(False, f"{name} does not open this with the trained weights ({checked}).")
-    elif absent := len(match.missing_names + match.published_names(found.missing_pooler + found.left_out)):
-        summary = Summary(False, f"{name} opens this, but with {plural(absent, 'random tensor')} ({checked}).")
+    elif absent := len(match.missing_names + match.absent_names(found.missing_pooler + found.left_out)):
+        how = "does not open this, for want of" if match.loose_pieces else "opens this, but with"
+        count = plural(absent, "tensor" if match.loose_pieces else "random tensor")
+        summary = Summary(False, f"{name} {how} {count} ({checked}).")
     elif quantized:
         summary = Summary(None, f"the weights are quantized, so only the names and the unpacked shapes were {checked}")
     else:
@@ -159,7 +161,7 @@ def _problems(match: Match, *, shapes_inferred: bool) -> Iterator[Problem]:
     if found.missing_pooler:
         message = f"The checkpoint has no pooler, so {name} gives a random pooler_output. Its other outputs are right."
         yield Problem(Code.NO_POOLER, message, tensors=tuple(found.missing_pooler))
-    if left_out := match.published_names(found.left_out):
+    if left_out := match.absent_names(found.left_out):
         message = (
             f"The selection leaves out {plural(len(left_out), 'tensor')} of {name}, which would load as random: "
             f"{some(left_out)}."

@@ -137,11 +137,25 @@ def test_a_number_of_experts_that_the_config_leaves_out_is_kept_through_other_op
     torch.testing.assert_close(logits(load_strictly("out")), logits(model))
 
 
-def test_only_the_experts_that_are_lost_are_counted_as_missing():
+@pytest.mark.parametrize(("lost", "count"), [("10.", 3), ("0.", 3), ("4.up_proj", 1)])
+def test_only_the_experts_that_are_lost_are_counted_as_missing(lost, count):
     published = publish(FAMILIES["qwen3_moe"]())
-    save_dcp({name: tensor for name, tensor in published.items() if "layers.1.mlp.experts.10." not in name})
-    with pytest.raises(fsdpconv.DamagedError, match=r"lacks 3 tensors .*experts\.10\."):
+    save_dcp({name: tensor for name, tensor in published.items() if f"layers.1.mlp.experts.{lost}" not in name})
+    with pytest.raises(fsdpconv.DamagedError, match=rf"lacks {count} tensors? .*experts\.{lost}"):
         fsdpconv.convert("ckpt", "out", model="published")
+
+
+@pytest.mark.parametrize("lost", ["10.", "4.up_proj"])
+def test_leaving_out_one_expert_excuses_no_other(lost):
+    published = publish(FAMILIES["qwen3_moe"]())
+    save_dcp({name: tensor for name, tensor in published.items() if f"layers.1.mlp.experts.{lost}" not in name})
+    for selection in ({"exclude": "*.experts.3.*"}, {"include": ["*.experts.4.*", "*.experts.10.*"]}):
+        with pytest.raises(fsdpconv.DamagedError, match="lacks"):
+            fsdpconv.convert("ckpt", "out", model="published", **selection)
+    done = fsdpconv.convert("ckpt", "out", model="published", exclude=f"*.experts.{lost}*")
+    assert "does not open this" in done.verdict
+    fsdpconv.convert("ckpt", "first", model="published", include="*.experts.0.*")
+    assert_same(read_folder("first"), {name: t for name, t in published.items() if ".experts.0." in name})
 
 
 def test_a_checkpoint_that_holds_just_what_is_selected_needs_no_transformers():
