@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -38,16 +39,17 @@ def test_an_unfinished_later_save_is_refused():
     assert fsdpconv.inspect("ckpt").codes == ["mixed-saves"]
 
 
-def save_in_rows(tensors):
+def save_in_rows(tensors, **writing):
     def save(rank):
         mesh = init_device_mesh("cpu", (3,))
-        save_dcp({name: distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for name, t in tensors.items()})
+        shards = {name: distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for name, t in tensors.items()}
+        dcp.save(shards, storage_writer=dcp.FileSystemWriter("ckpt", **writing))
 
     on_gloo(3, save)
 
 
 def test_one_ranks_file_copied_over_anothers_is_refused():
-    save_in_rows({"fc.weight": torch.rand(12, 40), "norm.weight": torch.ones(3000)})
+    save_in_rows({"fc.weight": torch.rand(12, 40), "fc.bias": torch.rand(120), "norm.weight": torch.ones(3000)})
     fsdpconv.convert("ckpt", "sound")
     shutil.copy("ckpt/__1_0.distcp", "ckpt/__2_0.distcp")
     refused("__1_0.distcp and .*__2_0.distcp are the same")
@@ -60,6 +62,14 @@ def test_files_that_are_rightly_alike_are_taken(differs):
     tensors = {f"{n}.weight": torch.rand(1, 900).repeat(30, 1) if differs else torch.ones(30, 900) for n in range(20)}
     tensors["0.weight"][:, 450] += torch.arange(30) * differs
     save_in_rows(tensors)
+    fsdpconv.convert("ckpt", "out")
+    assert_same(read_folder("out"), tensors)
+
+
+def test_tied_weights_and_cloned_experts_in_files_of_their_own_are_taken():
+    tied, experts = torch.rand(12, 40), torch.rand(1, 4, 40).repeat(3, 1, 1)
+    tensors = {"a.weight": tied, "b.weight": tied, "experts.up_proj": experts}
+    save_in_rows(tensors, single_file_per_rank=False)
     fsdpconv.convert("ckpt", "out")
     assert_same(read_folder("out"), tensors)
 

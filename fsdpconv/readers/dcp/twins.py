@@ -23,8 +23,8 @@ def twins(files: Iterable[File], checkpoint: Checkpoint) -> list[File]:
     groups = _split([[file for file in files if not file.remote]], lambda file: file.size)
     for number in range(_SAMPLES):  # The first, the file's end, has the last item's CRC and nearly always decides.
         groups = _split(groups, partial(_sample, number))
-    groups = [group for group in groups if _has_varied_shard(group[0], checkpoint)]
-    return next(iter(_split(groups, _crc)), [])
+    should_differ = partial(_should_differ, checkpoint)  # Asked first too, since it may spare reading them whole.
+    return next(filter(should_differ, _split(list(filter(should_differ, groups)), _crc)), [])
 
 
 def _split(groups: list[list[File]], key: Callable[[File], Hashable]) -> list[list[File]]:
@@ -46,15 +46,20 @@ def _crc(file: File) -> int:
     return crc
 
 
-def _has_varied_shard(file: File, checkpoint: Checkpoint) -> bool:
-    """Shards of constants, such as fresh norms and moments, are rightly the same."""
+def _should_differ(checkpoint: Checkpoint, files: list[File]) -> bool:
+    """Whether they hold different shards of several tensors with varied values.
+
+    Shards of constants are rightly the same. So are tied weights and cloned experts, where each item has its own file.
+    """
+    homes, found = set(files), 0
     for tensor in checkpoint.tensors.values():
         with suppress(Error):  # Damage is reported if the tensor is wanted.
             whole = tensor.build() if isinstance(tensor, Deferred) else tensor
-            if not (isinstance(whole, Assembled) and len(whole.pieces) > 1 and whole.dtype.is_float):
-                continue
-            for _, shard, _ in whole.pieces:
-                is_its_own = isinstance(shard, Leaf) and shard.extent()[0] is file
-                if is_its_own and len(set(shard.read(0, min(shard.numel, _SAMPLE)))) >= _LEAST_VARIETY:
-                    return True
+            pieces = whole.pieces if isinstance(whole, Assembled) and whole.dtype.is_float else ()
+            shards = {each.extent()[0]: each for _, each, _ in pieces if isinstance(each, Leaf)}
+            if len(shared := shards.keys() & homes) > 1:
+                shard = shards[min(shared, key=str)]
+                found += len(set(shard.read(0, min(shard.numel, _SAMPLE)))) >= _LEAST_VARIETY
+        if found > 1:
+            return True
     return False
