@@ -28,17 +28,23 @@ def run(arguments: list[str]) -> int:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except Exception as error:
-        if not isinstance(error, Error) and not _is_want_of_memory(error):
-            raise
-        message = str(error) if isinstance(error, Error) else "Out of memory. Nothing was changed; try fewer --threads."
-        say(message, label="error", stream=sys.stderr)
-        if "--json" in arguments:
-            kind, code = (_public_class(error), error.code) if isinstance(error, Error) else (MemoryError, Code.MEMORY)
-            say_json({"error": {"type": kind.__name__, "code": code, "message": message}})
+    except Error as error:
+        _say_error(str(error), _public_class(error), error.code, arguments)
         return _WRONG_USAGE if isinstance(error, UsageError) else 1
+    except Exception as error:
+        if not _is_want_of_memory(error):
+            raise
     finally:
         LOG.removeHandler(printer)
+    gc.collect()  # Printing takes memory too, and the error's traceback held all of the job's until here.
+    _say_error("Out of memory. Nothing was changed; try fewer --threads.", MemoryError, Code.MEMORY, arguments)
+    return 1
+
+
+def _say_error(message: str, kind: type, code: Code, arguments: list[str]) -> None:
+    say(message, label="error", stream=sys.stderr)
+    if "--json" in arguments:
+        say_json({"error": {"type": kind.__name__, "code": code, "message": message}})
 
 
 def _public_class(error: Error) -> type:
