@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import fsdpconv
+from fsdpconv.readers.dcp import twins
 from tests.support.common import assert_matches_case, assert_same, edit_json, on_gloo, read_folder, read_json, save_dcp
 
 
@@ -72,6 +74,14 @@ def test_tied_weights_and_cloned_experts_in_files_of_their_own_are_taken():
     save_in_rows(tensors, single_file_per_rank=False)
     fsdpconv.convert("ckpt", "out")
     assert_same(read_folder("out"), tensors)
+
+
+def test_many_pairs_of_equal_files_do_not_each_cost_a_pass_over_the_tensors(monkeypatch):
+    model = {f"{number}.weight": torch.rand(4, 40) for number in range(40)}
+    dcp.save({"model": model, "ema": model}, storage_writer=dcp.FileSystemWriter("ckpt", single_file_per_rank=False))
+    monkeypatch.setattr(twins, "_shards", visited := Mock(wraps=twins._shards))
+    assert "mixed-saves" not in fsdpconv.inspect("ckpt").codes
+    assert visited.call_count == 2 * len(model)
 
 
 def test_ranks_whose_metadata_disagrees(copy_case):

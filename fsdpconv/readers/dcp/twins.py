@@ -1,6 +1,6 @@
 """One rank's data file that has been copied over another's. Its CRCs are right, and its length often is."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -11,7 +11,7 @@ from fsdpconv.errors import Error
 from fsdpconv.readers.checkpoint import Checkpoint
 from fsdpconv.storage.base import File
 from fsdpconv.tensors.assembled import Assembled
-from fsdpconv.tensors.lazy import BLOCK, Deferred
+from fsdpconv.tensors.lazy import BLOCK, Deferred, LazyTensor
 from fsdpconv.tensors.stored import Leaf
 
 _SAMPLE, _SAMPLES = 2048, 8
@@ -23,8 +23,8 @@ def twins(files: Iterable[File], checkpoint: Checkpoint) -> list[File]:
     groups = _split([[file for file in files if not file.remote]], lambda file: file.size)
     for number in range(_SAMPLES):  # The first, the file's end, has the last item's CRC and nearly always decides.
         groups = _split(groups, partial(_sample, number))
-    should_differ = partial(_should_differ, checkpoint)  # Asked first too, since it may spare reading them whole.
-    return next(filter(should_differ, _split(list(filter(should_differ, groups)), _crc)), [])
+    groups = _that_should_differ(groups, checkpoint)  # Asked first too, since it may spare reading them whole.
+    return next(iter(_that_should_differ(_split(groups, _crc), checkpoint)), [])
 
 
 def _split(groups: list[list[File]], key: Callable[[File], Hashable]) -> list[list[File]]:
@@ -46,20 +46,30 @@ def _crc(file: File) -> int:
     return crc
 
 
-def _should_differ(checkpoint: Checkpoint, files: list[File]) -> bool:
-    """Whether they hold different shards of several tensors with varied values.
+def _that_should_differ(groups: list[list[File]], checkpoint: Checkpoint) -> list[list[File]]:
+    """The groups whose files hold different shards of several tensors with varied values.
 
     Shards of constants are rightly the same. So are tied weights and cloned experts, where each item has its own file.
     """
-    homes, found = set(files), 0
+    if not groups:
+        return []
+    group_of = {file: number for number, group in enumerate(groups) for file in group}
+    varied: Counter[int] = Counter()
     for tensor in checkpoint.tensors.values():
         with suppress(Error):  # Damage is reported if the tensor is wanted.
-            whole = tensor.build() if isinstance(tensor, Deferred) else tensor
-            pieces = whole.pieces if isinstance(whole, Assembled) and whole.dtype.is_float else ()
-            shards = {each.extent()[0]: each for _, each, _ in pieces if isinstance(each, Leaf)}
-            if len(shared := shards.keys() & homes) > 1:
-                shard = shards[min(shared, key=str)]
-                found += len(set(shard.read(0, min(shard.numel, _SAMPLE)))) >= _LEAST_VARIETY
-        if found > 1:
-            return True
-    return False
+            shards = defaultdict(list)
+            for file, shard in _shards(tensor).items():
+                if file in group_of:
+                    shards[group_of[file]].append(shard)
+            varied.update(number for number, each in shards.items() if len(each) > 1 and _is_varied(each[0]))
+    return [group for number, group in enumerate(groups) if varied[number] > 1]
+
+
+def _shards(tensor: LazyTensor) -> dict[File, Leaf]:
+    whole = tensor.build() if isinstance(tensor, Deferred) else tensor
+    pieces = whole.pieces if isinstance(whole, Assembled) and whole.dtype.is_float else ()
+    return {shard.extent()[0]: shard for _, shard, _ in pieces if isinstance(shard, Leaf)}
+
+
+def _is_varied(shard: Leaf) -> bool:
+    return len(set(shard.read(0, min(shard.numel, _SAMPLE)))) >= _LEAST_VARIETY
