@@ -58,6 +58,27 @@ def test_one_ranks_file_copied_over_anothers_is_refused():
     assert fsdpconv.inspect("ckpt").codes == ["mixed-saves"]
 
 
+@pytest.mark.parametrize("layers", [2, 200])  # A large .metadata is read in another way.
+@pytest.mark.parametrize("wrong", ["relative_path", "offset"])
+def test_a_chunk_that_is_said_to_lie_where_another_does_is_refused(layers, wrong):
+    save_in_rows({f"{number}.weight": torch.rand(12, 40) for number in range(layers)})
+    metadata = pickle.loads(Path("ckpt/.metadata").read_bytes())
+    places = {(index.fqn, index.offset[0]): place for index, place in metadata.storage_data.items()}
+    other = places["0.weight", 8] if wrong == "relative_path" else places["1.weight", 4]
+    setattr(places["0.weight", 4], wrong, getattr(other, wrong))
+    Path("ckpt/.metadata").write_bytes(pickle.dumps(metadata))
+    refused("several chunks at byte")
+
+
+def test_the_order_of_the_items_in_the_metadata_does_not_matter():
+    save_in_rows(tensors := {f"{number}.weight": torch.rand(12, 40) for number in range(3)})
+    metadata = pickle.loads(Path("ckpt/.metadata").read_bytes())
+    metadata.storage_data = dict(reversed(metadata.storage_data.items()))
+    Path("ckpt/.metadata").write_bytes(pickle.dumps(metadata))
+    fsdpconv.convert("ckpt", "out")
+    assert_same(read_folder("out"), tensors)
+
+
 @pytest.mark.parametrize("differs", [False, True])
 def test_files_that_are_rightly_alike_are_taken(differs):
     """Shards of constants, and files that differ in one place which no sample meets."""

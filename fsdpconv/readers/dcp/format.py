@@ -68,6 +68,13 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
             "or another program may have damaged them.",
             "Use another checkpoint. A slow copy, or a complete save over an older one, can leave the same signs.",
         )
+    if place := table.shared_place():
+        notes.report(
+            Code.MIXED_SAVES,
+            f".metadata puts several chunks at byte {place[1]:,} of {place[0]}, so they would all get the same values. "
+            "It has been damaged or edited.",
+            "Copy .metadata again, or use another checkpoint.",
+        )
     if same := twins(table.data_files(), checkpoint):
         notes.report(
             Code.MIXED_SAVES,

@@ -1,10 +1,10 @@
 """Where each item lies in the data files. There can be millions, so they are kept in columns."""
 
 from array import array
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from operator import add
 from typing import Any
 
@@ -32,6 +32,8 @@ class Items:
         self._shared: dict[Any, Any] = {}
         self.ends: dict[str, int] = {}
         """How long each file must be."""
+        self._are_back_to_back = True
+        """Whether each item starts where the one before it in its file ends, as torch lists them."""
 
     def __len__(self) -> int:
         return len(self.files)
@@ -61,15 +63,22 @@ class Items:
         self.corners += corners
         self.offsets.fromlist(offsets)
         self.lengths.fromlist(lengths)
-        ends = map(add, offsets, lengths)
+        ends, start = list(map(add, offsets, lengths)), 0
         for name, run in files:
             if name not in self._file_numbers:
                 self._file_numbers[name] = len(self.file_names)
                 self.file_names.append(name)
             self.files += array("q", [self._file_numbers[name]]) * run
-            self.ends[name] = max(self.ends.get(name, 0), max(islice(ends, run)))
+            bounds = [self.ends.get(name, 0), *ends[start : start + run]]
+            self._are_back_to_back &= offsets[start : start + run] == bounds[:-1]
+            self.ends[name], start = bounds[-1] if self._are_back_to_back else max(bounds), start + run
         if transforms:
             self.transforms |= dict.fromkeys(range(first, len(self)), transforms)
+
+    def shared_places(self) -> list[tuple[str, int]]:
+        """The files and offsets that are given for more than one item."""
+        uses = Counter(() if self._are_back_to_back else zip(self.files, self.offsets, strict=True))
+        return [(self.file_names[file], offset) for (file, offset), items in uses.items() if items > 1]
 
     def address(self, row: int) -> Address:
         return self.file_names[self.files[row]], self.offsets[row], self.lengths[row], self.transforms.get(row, ())
