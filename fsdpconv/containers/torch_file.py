@@ -120,6 +120,8 @@ def _open_zip(file: File) -> TorchFile:
             offsets = [*(info.header_offset for info in infos), min(archive.start_dir, file.size)]
     except (zipfile.BadZipFile, NotImplementedError, OSError, struct.error) as error:
         raise truncated(file, "its zip directory, which torch writes last, is missing or corrupt") from error
+    if offsets[0]:  # zipfile takes the last of several, so a DCP chunk with too great a length would give the next.
+        raise corrupt(file, "its zip directory is not that of the archive with which it starts")
     # Names are matched without the top folder, which is the stem of the file as it was first named.
     spans = {
         info.filename.partition("/")[2]: (info, stop) for info, (_, stop) in zip(infos, pairwise(offsets), strict=True)

@@ -70,6 +70,26 @@ def test_a_chunk_that_is_said_to_lie_where_another_does_is_refused(layers, wrong
     refused("several chunks at byte")
 
 
+def test_a_chunk_that_is_given_anothers_file_is_refused():
+    tensors = {f"{number}.weight": torch.rand(12, 40) for number in range(2)}
+    dcp.save(tensors, storage_writer=dcp.FileSystemWriter("ckpt", single_file_per_rank=False))
+    metadata = pickle.loads(Path("ckpt/.metadata").read_bytes())
+    first, second = metadata.storage_data.values()
+    first.relative_path = second.relative_path
+    Path("ckpt/.metadata").write_bytes(pickle.dumps(metadata))
+    refused("several chunks at byte")
+
+
+@pytest.mark.parametrize("beyond", [0, 100])
+def test_a_chunk_whose_length_takes_in_the_next_does_not_get_that_ones_values(beyond):
+    save_dcp({f"{number}.weight": torch.rand(12, 40) for number in range(3)})
+    metadata = pickle.loads(Path("ckpt/.metadata").read_bytes())
+    first, second, _ = sorted(metadata.storage_data.values(), key=lambda place: place.offset)
+    first.length += second.length + beyond
+    Path("ckpt/.metadata").write_bytes(pickle.dumps(metadata))
+    refused("no whole item lies there")
+
+
 def test_the_order_of_the_items_in_the_metadata_does_not_matter():
     save_in_rows(tensors := {f"{number}.weight": torch.rand(12, 40) for number in range(3)})
     metadata = pickle.loads(Path("ckpt/.metadata").read_bytes())

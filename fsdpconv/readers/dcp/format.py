@@ -68,7 +68,7 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
             "or another program may have damaged them.",
             "Use another checkpoint. A slow copy, or a complete save over an older one, can leave the same signs.",
         )
-    if place := table.shared_place():
+    if place := table.wrongly_shared_place():
         notes.report(
             Code.MIXED_SAVES,
             f".metadata puts several chunks at byte {place[1]:,} of {place[0]}, so they would all get the same values. "
@@ -83,8 +83,7 @@ def _read(candidate: Candidate, notes: Notes) -> Checkpoint:
             "Copy each rank's files again. Ranks that seeded their shards alike and never trained look the same.",
         )
     if names == [METADATA]:
-        unused = [name for name in files.places if name.endswith(".distcp") and name not in table.ends]
-        if unused:
+        if unused := table.unused_files():
             notes.tell(f"Ignored {some(sorted(unused, key=natural))}, which .metadata does not mention.")
     elif absent := _absent_rank_metadata(candidate, files, names):
         checkpoint.problems.append(files.missing(absent))

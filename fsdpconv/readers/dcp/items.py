@@ -80,6 +80,15 @@ class Items:
         uses = Counter(() if self._are_back_to_back else zip(self.files, self.offsets, strict=True))
         return [(self.file_names[file], offset) for (file, offset), items in uses.items() if items > 1]
 
+    def has_gaps(self) -> bool:
+        """Whether another item would fit between them somewhere. A smaller gap may be padding."""
+        reached, shortest = dict.fromkeys(self.files, 0), min(self.lengths)
+        for file, offset, length in sorted(zip(self.files, self.offsets, self.lengths, strict=True)):
+            if offset - reached[file] >= shortest:
+                return True
+            reached[file] = offset + length
+        return False
+
     def address(self, row: int) -> Address:
         return self.file_names[self.files[row]], self.offsets[row], self.lengths[row], self.transforms.get(row, ())
 

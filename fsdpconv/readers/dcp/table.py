@@ -52,7 +52,7 @@ class Table:
         self._opened: dict[str, tuple[File | None, int | None]] = {}
         self._faults: dict[str, Error] = {}
         self._sources: dict[Items, Source] = {}
-        self._shared_places: list[tuple[str, int]] = []
+        self._items: list[Items] = []
         self._is_plain = False
         """Whether the data files are all there, whole and local."""
         self.ends: dict[str, int] = {}
@@ -68,7 +68,7 @@ class Table:
         """Take in one metadata file."""
         items: Items = fields["storage_data"]
         self.ends |= {name: max(end, self.ends.get(name, 0)) for name, end in items.ends.items()}
-        self._shared_places += items.shared_places()
+        self._items.append(items)
         room = 2 * len(items) + limits.RANKS  # Empty chunks are listed but not stored.
         descriptions: dict[Record, tuple[_Description]] = {}
         for name, entry in fields["state_dict_metadata"].items():
@@ -138,12 +138,20 @@ class Table:
     def data_files(self) -> list[File]:
         return [file for name, (file, _) in self._opened.items() if file and name not in self._faults]
 
-    def shared_place(self) -> tuple[File, int] | None:
-        """A file and an offset at which several items are said to lie. Only those of a safetensors file rightly do."""
-        for name, offset in self._shared_places:
-            file = self._opened[name][0]
-            if file and name not in self._faults and not has_safetensors_magic(file, offset):
-                return file, offset
+    def unused_files(self) -> list[str]:
+        return [name for name in self._files.places if name.endswith(".distcp") and name not in self.ends]
+
+    def wrongly_shared_place(self) -> tuple[File, int] | None:
+        """A file and an offset at which several items are said to lie, though bytes elsewhere belong to none.
+
+        Tied weights may be stored once, which leaves nothing over. The items of a safetensors file all have its offset.
+        """
+        for items in self._items:
+            if (places := items.shared_places()) and (items.has_gaps() or self.unused_files()):
+                for name, offset in places:
+                    file = self._opened[name][0]
+                    if file and name not in self._faults and not has_safetensors_magic(file, offset):
+                        return file, offset
         return None
 
     def written_after(self, time: float) -> list[str]:
