@@ -71,7 +71,9 @@ class Matcher:
         is_exact = match and (match.source is _TABLE or search.is_exact(match))  # The table gives no other kind.
         if match is None or (not is_exact and self._may_be_a_custom_class(match)):
             return None if self.rejection() else search.by_headers()
-        if match.comparison.is_another_model or (hints.is_adapter and match.comparison.extra_keys):
+        whole = match.comparison
+        lacks_layers = whole.is_another_model and _has_layers([*whole.missing_keys, *whole.mismatched_keys])
+        if lacks_layers or (hints.is_adapter and whole.extra_keys):
             # One tower may have been trained alone, as AutoModelForCausalLM takes the text side of a multimodal model.
             towers = []
             for config in self.config.parts():
@@ -343,11 +345,19 @@ def is_encoder_alone(match: Match) -> bool:
 
 
 def _only_strips_base_prefix(match: Match, own: Match) -> bool:
-    """`model.*` without a head is the config's own class with its head missing, and no wrapped bare model."""
-    is_plausible = not (own.comparison.missing_keys and own.comparison.extra_keys) and not own.keys.prefix.added
+    """`model.*` is the config's own class and no wrapped bare model, unless another head has taken its head's place."""
+    has_another_head = own.comparison.missing_keys and own.comparison.extra_keys and not _has_a_misnamed_head(own)
+    is_plausible = not (has_another_head or own.keys.prefix.added)
     inner = f"{own.keys.prefix.removed}.{own.architecture.base_prefix}".strip(".")
     is_other_class = match.architecture.name != own.architecture.name
     return is_other_class and is_plausible and match.keys.prefix.removed == inner != ""
+
+
+def _has_a_misnamed_head(match: Match) -> bool:
+    """As when `lm_head` was wrapped in a Sequential, or was called `output`. A bare model would run without it."""
+    found, tensors = match.comparison, match.keys.in_memory.tensors
+    lacking = {match.architecture.parameters[name].shape for name in found.missing_keys}
+    return bool(found.unexpected_keys) or lacking <= {tensors[name].shape for name in match.keys.unknown}
 
 
 def _not_ruled_out(equals: list[Match], config: Config) -> list[Match]:
