@@ -74,7 +74,13 @@ SOURCE = Parameter(
 OUT = Parameter("out", str, "The folder to write, or a URL such as s3://bucket/model.", "OUT", True)
 DRY_RUN = Parameter("dry_run", bool, "Print the plan and write nothing.")
 JSON = Parameter("json", bool, "Print the result as JSON.", group=OTHER)
-THREADS = Parameter("threads", int, "How many to work with. Default: 2 to 8, by cores; 16 for a URL.", "N", group=OTHER)
+THREADS = Parameter(
+    "threads",
+    int,
+    "How many to work with. Default: 2 to 8, by cores and by whether the source is cached; 16 for a URL.",
+    "N",
+    group=OTHER,
+)
 FSYNC = grouped(
     RESULT,
     Parameter("fsync", bool, "Flush to disk, so that a power cut loses nothing. This is the default."),

@@ -150,7 +150,7 @@ class Match:
 
     @cached_property
     def loose_pieces(self) -> Collection[str]:
-        """The published names of the experts that are there, in stacks that lack others."""
+        """The published names of the pieces that are there, of tensors that lack others, as a stack may an expert."""
         in_memory = self.keys.in_memory
         short = self._from_memory.translate({name: in_memory.tensors[name] for name in self.comparison.short_stacks})
         unjoined: Tensors = dict.fromkeys(in_memory.incomplete, MetaTensor(F32, ()))

@@ -100,15 +100,15 @@ def excuse_unselected(match: Match, stored_naming: Naming, options: Options) -> 
     def matches(globs: Iterable[str], names: list[str]) -> bool:
         return any(matching(glob, names) for glob in globs)
 
-    # A --rename cannot be undone, so the includes may be for names that we cannot spell. The tensors that are there
-    # tell.
-    present = match.keys.in_memory.tensors.keys() & match.architecture.parameters.keys() if options.include else ()
-    knows_includes = bool(options.include) and all(
-        any(matches(options.include, names) for names in pieces.values()) for pieces in spellings(present).values()
-    )
+    def explains_what_is_there(globs: Iterable[str]) -> bool:
+        present = spellings(match.keys.in_memory.tensors.keys() & match.architecture.parameters.keys())
+        return all(any(matches(globs, names) for names in pieces.values()) for pieces in present.values())
+
+    # A --rename cannot be undone, so the includes may be for names that we cannot spell. Then they excuse nothing.
+    includes = options.include if options.include and explains_what_is_there(options.include) else ("*",)
 
     def is_selected(names: list[str]) -> bool:
-        return not matches(options.exclude, names) and (not knows_includes or matches(options.include, names))
+        return matches(includes, names) and not matches(options.exclude, names)
 
     # To leave out one expert does not excuse the lack of another in its stack.
     unselected = {
