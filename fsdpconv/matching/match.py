@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.matching.architecture import Architecture
@@ -93,6 +94,15 @@ class KeyComparison:
         return len(self.missing_keys) + len(self.missing_pooler) + len(self.mismatched_keys) + len(self.extra_keys)
 
 
+class Leftovers(NamedTuple):
+    """Tensors that the matching class does not use, and that training probably did."""
+
+    names: list[str]
+    other_class: str = ""
+    names_there: Sequence[str] = ()
+    """What that class has in their place."""
+
+
 @dataclass(frozen=True)
 class Match:
     """Facts only. `pipeline/validate_match.py` says what they mean for the user."""
@@ -108,6 +118,7 @@ class Match:
     """Other classes that match just as well."""
     part_of: str | None = None
     """The config's own class, if the tensors may as well be that one's with some missing."""
+    leftovers: Leftovers | None = None
     is_of_a_tower: bool = False
     """Whether `config` was nested in the given one."""
 
@@ -174,6 +185,7 @@ def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable
     outside_prefix = set(keys.prefix.outside)
     top_modules = {name.partition(".")[0] for name in keys.known_keys.known}
     pooler = f"{architecture.base_prefix}.pooler.".lstrip(".")
+    has_pooler = any(name.startswith(pooler) for name in keys.known_keys.in_memory)
 
     result, present = KeyComparison(), set()
     for name, tensor in in_memory.tensors.items():
@@ -192,9 +204,13 @@ def compare(tensors: Tensors, keys: KeyMapping, hints: Hints, is_usual: Callable
             (result.short_stacks if is_short else result.mismatched_keys)[name] = tensor.shape
         elif first in unjoined or first in misshapen or is_quantized:
             continue  # The tensor that it is a piece of is reported as missing, if it is.
-        elif ignored.search(name) or roles.is_buffer(name) or is_usual(name) or (quantized and is_cache_scale(name)):
+        elif ignored.search(name) or roles.is_computed(name) or is_usual(name) or (quantized and is_cache_scale(name)):
             result.tolerated += sources
-        elif first in outside_prefix or name.startswith(pooler) or folded(name).partition(".")[0] not in top_modules:
+        elif (
+            first in outside_prefix
+            or folded(name).partition(".")[0] not in top_modules
+            or (name.startswith(pooler) and not has_pooler)
+        ):
             result.outside += sources
         else:
             result.unexpected_keys += sources

@@ -15,6 +15,7 @@ from fsdpconv.codes import Code
 from fsdpconv.errors import AmbiguousError
 from fsdpconv.matching.architecture import Architecture
 from fsdpconv.matching.keys import KnownKeys, map_keys, map_published_keys
+from fsdpconv.matching.leftovers import suspicious_leftovers
 from fsdpconv.matching.match import Hints, Match, compare
 from fsdpconv.matching.resizing import resizings
 from fsdpconv.matching.sources import (
@@ -71,15 +72,15 @@ class Matcher:
         is_exact = match and (match.source is _TABLE or search.is_exact(match))  # The table gives no other kind.
         if match is None or (not is_exact and self._may_be_a_custom_class(match)):
             return None if self.rejection() else search.by_headers()
-        whole = match.comparison
-        lacks_layers = whole.is_another_model and _has_layers([*whole.missing_keys, *whole.mismatched_keys])
-        if lacks_layers or (hints.is_adapter and whole.extra_keys):
+        is_not_as_chosen = hints.is_class_chosen and match.architecture.name != self.config.class_name
+        if match.comparison.is_another_model or is_not_as_chosen or (hints.is_adapter and match.comparison.extra_keys):
             # One tower may have been trained alone, as AutoModelForCausalLM takes the text side of a multimodal model.
             towers = []
             for config in self.config.parts():
                 part = _Search(replace(self, config=config, base_config=None), tensors, hints)
-                if (found := part.by_transformers(part.best)) and not found.comparison.faults:
-                    towers.append(found)
+                with suppress(AmbiguousError):  # To one tower, the other looks like a second model.
+                    if (found := part.by_transformers(part.best)) and not found.comparison.faults:
+                        towers.append(found)
             if hints.task == "CAUSAL_LM":  # Llama 4's two towers have the same names, and only one has a head.
                 towers = [each for each in towers if each.architecture.head] or towers
             if len(towers) == 1:
@@ -162,7 +163,7 @@ class _Search:
             if not transformers.runs_own_code(config) and (match := ask(_TABLE)) and self.is_exact(match):
                 # To give up the config's own class, it must be certain that no other matches as well.
                 is_own = match.architecture.name == config.class_name
-                if is_own or all(_TABLE.describe(name, config) for name in _TABLE.classes(config)):
+                if not match.leftovers and (is_own or all(_TABLE.describe(n, config) for n in _TABLE.classes(config))):
                     return match
         return ask(transformers)
 
@@ -187,8 +188,9 @@ class _Search:
         for name in [own] if self.hints.is_class_chosen and own in classes else classes:
             for match in self._attempts(source, name):
                 if name == own and self._is_decisive(match, rank(match)):
-                    return match
+                    return self._with_leftovers(match, None, [])
                 matches.append(match)
+        known = [match.architecture for match in matches]
 
         # It takes evidence to give up the config's own class, or the base's if a run's config names none.
         meant = own or (base_config.class_name if base_config else "")
@@ -206,12 +208,18 @@ class _Search:
             return best
 
         _refuse_a_second_model(best)
+        best = self._with_leftovers(best, own_match, known)
         name = best.architecture.name
         equal = dict.fromkeys(each.architecture.name for each in others if each.architecture.name != name)
         # Without its pooler, a sequence classifier has the tensors of a token classifier.
         is_part = own_match and _holds_all(own_match) and name != own
         is_part = is_part and own_match and (_has_layers(own_match.comparison.missing_keys) or "Classification" in own)
         return replace(best, equal_classes=tuple(equal), part_of=own if own and is_part else None)
+
+    def _with_leftovers(self, best: Match, own: Match | None, classes: list[Architecture]) -> Match:
+        if self.hints.is_class_chosen or self.hints.is_adapter:
+            return best
+        return replace(best, leftovers=suspicious_leftovers(best, own, classes))
 
     def _attempts(self, source: ArchitectureSource, name: str) -> Iterator[Match]:
         """With one class, behind each likely prefix. The likeliest comes first."""
@@ -345,19 +353,11 @@ def is_encoder_alone(match: Match) -> bool:
 
 
 def _only_strips_base_prefix(match: Match, own: Match) -> bool:
-    """`model.*` is the config's own class and no wrapped bare model, unless another head has taken its head's place."""
-    has_another_head = own.comparison.missing_keys and own.comparison.extra_keys and not _has_a_misnamed_head(own)
-    is_plausible = not (has_another_head or own.keys.prefix.added)
+    """`model.*` without a head is the config's own class with its head missing, and no wrapped bare model."""
+    is_plausible = not (own.comparison.missing_keys and own.comparison.extra_keys) and not own.keys.prefix.added
     inner = f"{own.keys.prefix.removed}.{own.architecture.base_prefix}".strip(".")
     is_other_class = match.architecture.name != own.architecture.name
     return is_other_class and is_plausible and match.keys.prefix.removed == inner != ""
-
-
-def _has_a_misnamed_head(match: Match) -> bool:
-    """As when `lm_head` was wrapped in a Sequential, or was called `output`. A bare model would run without it."""
-    found, tensors = match.comparison, match.keys.in_memory.tensors
-    lacking = {match.architecture.parameters[name].shape for name in found.missing_keys}
-    return bool(found.unexpected_keys) or lacking <= {tensors[name].shape for name in match.keys.unknown}
 
 
 def _not_ruled_out(equals: list[Match], config: Config) -> list[Match]:

@@ -14,6 +14,10 @@ _OTHER_MODALITY = regex(
 _BUFFER = regex(
     r"running_(mean|var)|num_batches_tracked|\w*inv_freq|position_ids|masked_bias|\w*mask|freqs\w*|_extra_state"
 )
+_COMPUTED = regex(
+    r"\.(\w*inv_freq|freqs_\w+|(rope|rotary\w*)\.freqs|(cos|sin)_cached|position_ids|masked_bias|num_batches_tracked"
+    r"|\w*(attn|attention|causal|future)[._]mask|_extra_state)$"
+)
 _MASK_ENDS = (".attn.bias", ".attention.bias", ".crossattention.bias")
 _LAYER = regex(r"(?:^|\.)(?:layers|layer|h|blocks)\.([0-9]{1,9})\.")
 
@@ -34,6 +38,11 @@ def is_buffer(name: str) -> bool:
     if name.endswith(".weight"):  # As nearly all names do.
         return False
     return _BUFFER.fullmatch(name.rpartition(".")[2]) is not None or f".{name}".endswith(_MASK_ENDS)
+
+
+def is_computed(name: str) -> bool:
+    """Whether it is a buffer that models no longer save or never read. A pruning mask, for one, is not."""
+    return _COMPUTED.search(f".{name}") is not None or f".{name}".endswith(_MASK_ENDS)
 
 
 def is_statistic(name: str) -> bool:

@@ -74,6 +74,8 @@ def validate_match(weights: Weights, resolved: Resolved, job: Job) -> Summary:
     elif not (found.mismatched_keys or found.is_misnamed):
         _tell_decisions(match, weights, config, job)
         _report_choice_of_class(match, notes)
+        if not (is_as_stored or found.missing_keys):
+            _report_leftovers(match, notes)
         _report_token_ids(match, config, notes)
     for doubt in () if summary.loads else job.checkpoint.doubts:
         notes.report(Code.UNCHECKED, doubt)
@@ -248,9 +250,26 @@ def _tell_decisions(match: Match, weights: Weights, given: Config | None, job: J
         )
 
 
+def _option_that_chooses(match: Match) -> str:
+    return f"""--set-config 'architectures=["{match.architecture.name}"]'"""
+
+
+def _report_leftovers(match: Match, notes: Notes) -> None:
+    if match.leftovers is None:
+        return
+    names, other_class, names_there = match.leftovers
+    theirs = f" Compare {other_class}, which has {some(names_there, 2)}." if other_class else ""
+    notes.report(
+        Code.CLASS,
+        f"The checkpoint fits {match.architecture.name} only without {some(names, 3)}, which the trained model "
+        f"probably used.{theirs}",
+        "If only the names differ, match them with --rename. Otherwise name the class that you want: "
+        f"{_option_that_chooses(match)} keeps those tensors for code of your own to run.",
+    )
+
+
 def _report_choice_of_class(match: Match, notes: Notes) -> None:
-    name = match.architecture.name
-    choose = f"""--set-config 'architectures=["{name}"]'"""
+    name, choose = match.architecture.name, _option_that_chooses(match)
     if match.part_of:
         message = f"The checkpoint has only some of the layers of {match.part_of}, and all those of {name}."
         remedy = f"If the others were frozen, use --fill-missing; if not, say so with {choose}."

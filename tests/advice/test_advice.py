@@ -20,6 +20,7 @@ FOLLOWED_IN = {
     "Check --model, or correct it with --set-config": "test_megatrons_router_window_and_scaling",
     "If the others were frozen": "test_an_encoder_alone_is_taken_for_one_with_a_note_that_can_be_answered",
     """--set-config 'architectures=""": "test_two_classes_with_the_same_tensors_need_a_choice_whatever_the_path_says",
+    "If only the names differ": "test_a_head_under_another_name_is_not_left_unused",
     "Name the trained one with --tokenizer": "test_a_grown_vocabulary_is_refused_and_the_advice_brings_the_tokens",
     "holds several adapters": "test_the_advice_on_several_adapters_works_whatever_they_are_named",
     "Name the component that was trained": "test_a_whole_pipeline_is_no_out_and_several_components_need_a_choice",

@@ -31,6 +31,7 @@ def opened():
         ("BertForMaskedLM", "BertForSequenceClassification", {"num_labels": 5}),
         ("BertForMaskedLM", "BertForTokenClassification", {"num_labels": 9}),
         ("BertForMaskedLM", "BertModel", {}),
+        ("DistilBertForMaskedLM", "DistilBertForTokenClassification", {"num_labels": 3}),
         ("RobertaModel", "RobertaForSequenceClassification", {"num_labels": 3}),
         ("T5ForConditionalGeneration", "T5EncoderModel", {}),
     ],
@@ -67,37 +68,6 @@ def test_a_causal_model_without_its_head_is_not_taken_for_a_bare_one():
     save_dcp({name: tensor for name, tensor in model.state_dict().items() if name != "lm_head.weight"})
     assert "lm_head.weight" in real_warnings(fsdpconv.convert("ckpt", "out", model="base", allow="missing"))[0]
     assert read_json("out/config.json")["architectures"] == ["LlamaForCausalLM"]
-
-
-@pytest.mark.parametrize("wrapper", ["", "net."])
-@pytest.mark.parametrize(
-    ("kind", "head", "stored"),
-    [
-        ("LlamaForCausalLM", "lm_head.", "lm_head.0."),
-        ("LlamaForCausalLM", "lm_head.weight", "lm_head.weight_orig"),
-        ("LlamaForCausalLM", "lm_head.", "output."),
-        ("LlavaForConditionalGeneration", "lm_head.", "lm_head.0."),
-        ("BertForSequenceClassification", "classifier.", "classifier.1."),
-        ("BertForSequenceClassification", "classifier.", "fc."),
-    ],
-)
-def test_a_model_whose_head_has_another_name_is_not_taken_for_a_bare_one(kind, head, stored, wrapper):
-    model = small_model(kind)
-    model.save_pretrained("base")
-    save_dcp({wrapper + name.replace(head, stored): tensor for name, tensor in model.state_dict().items()})
-    with pytest.raises(fsdpconv.Error, match=f"not the tensors of {kind}.*{stored}"):
-        fsdpconv.convert("ckpt", "out", model="base")
-    fsdpconv.convert("ckpt", "out", model="base", rename=[f"{stored}={head}"])
-    with torch.no_grad():
-        assert torch.equal(opened()(input_ids=IDS).logits, model(input_ids=IDS).logits)
-
-
-def test_a_bare_model_under_a_head_of_the_users_own_stays_bare():
-    model = small_model("LlamaForCausalLM")
-    model.save_pretrained("base")
-    save_dcp(model.model.state_dict(prefix="model.") | {"v_head.weight": torch.rand(1, 32)})
-    assert "v_head.weight" in real_warnings(fsdpconv.convert("ckpt", "out", model="base"))[0]
-    assert read_json("out/config.json")["architectures"] == ["LlamaModel"]
 
 
 def test_fill_missing_brings_the_frozen_body_but_not_the_old_head():

@@ -85,7 +85,7 @@ def test_includes_by_stored_and_by_published_name_add_up(llava):
 
 
 def test_a_mistyped_include_does_not_keep_a_rename_from_the_stored_names(llava):
-    options = {"include": ["lm_head.*", "typo"], "rename": "^lm_head=head", "allow": "names"}
+    options = {"include": ["lm_head.*", "typo"], "rename": "^lm_head=head", "allow": "class"}
     found = fsdpconv.load_state_dict("ckpt", model="republished", **options)
     assert_same(found, {"head.weight": llava["language_model.lm_head.weight"]})
 
