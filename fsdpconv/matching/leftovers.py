@@ -7,19 +7,24 @@ all the rest, and would load without a complaint. A value head, by contrast, has
 from collections.abc import Iterable
 
 from fsdpconv.matching.architecture import Architecture
-from fsdpconv.matching.match import Leftovers, Match
+from fsdpconv.matching.match import Hints, Leftovers, Match
 from fsdpconv.model import roles
 from fsdpconv.tensors.lazy import Shape
 
 Shapes = dict[str, Shape]
 
 
-def suspicious_leftovers(best: Match, own: Match | None, classes: Iterable[Architecture]) -> Leftovers | None:
+def suspicious_leftovers(
+    best: Match, own: Match | None, classes: Iterable[Architecture], hints: Hints
+) -> Leftovers | None:
     """`own` is the match with the config's class, and `classes` are all those of its model type."""
-    found, architecture = best.comparison, best.architecture
+    if hints.is_class_chosen or hints.is_adapter:
+        return None
+    architecture, found = best.architecture, best.comparison
+    outside, tolerated = ([n for n in each if n not in hints.unmerged] for each in (found.outside, found.tolerated))
     is_own = architecture.name == best.config.class_name
     # What the config's own class is known to leave unused was unused in training too.
-    unused = _shapes(best, found.outside if is_own else found.outside + found.tolerated)
+    unused = _shapes(best, outside if is_own else outside + tolerated)
     if own and (leftovers := _shaped_like_the_missing(unused, own)):
         return leftovers
     if unused and _has_no_head(best):
@@ -28,7 +33,7 @@ def suspicious_leftovers(best: Match, own: Match | None, classes: Iterable[Archi
             return leftovers
     # Today's classifiers have a pooler only if they use it. Old ones, which come with their config, had one anyway.
     if "Classification" in architecture.name and not (is_own and best.config.beside_checkpoint):
-        if pooler := [name for name in found.outside + found.tolerated if ".pooler." in f".{name}"]:
+        if pooler := [name for name in outside + tolerated if ".pooler." in f".{name}"]:
             return Leftovers(pooler)
     return None
 

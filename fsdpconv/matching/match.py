@@ -44,6 +44,8 @@ class Hints:
     """PEFT's name for what the adapter was trained for."""
     quantized: Collection[str] = ()
     """The modules that hold codes and scales in place of a plain weight."""
+    unmerged: Collection[str] = ()
+    """The tensors that a LoRA merge has taken from the base model as they are."""
     left_out: Tensors = field(default_factory=dict)
     """What the user's patterns have removed."""
     excuse_unselected: Callable[[Match], Match] = lambda match: match

@@ -188,7 +188,7 @@ class _Search:
         for name in [own] if self.hints.is_class_chosen and own in classes else classes:
             for match in self._attempts(source, name):
                 if name == own and self._is_decisive(match, rank(match)):
-                    return self._with_leftovers(match, None, [])
+                    return replace(match, leftovers=suspicious_leftovers(match, None, [], self.hints))
                 matches.append(match)
         known = [match.architecture for match in matches]
 
@@ -208,18 +208,13 @@ class _Search:
             return best
 
         _refuse_a_second_model(best)
-        best = self._with_leftovers(best, own_match, known)
+        best = replace(best, leftovers=suspicious_leftovers(best, own_match, known, self.hints))
         name = best.architecture.name
         equal = dict.fromkeys(each.architecture.name for each in others if each.architecture.name != name)
         # Without its pooler, a sequence classifier has the tensors of a token classifier.
         is_part = own_match and _holds_all(own_match) and name != own
         is_part = is_part and own_match and (_has_layers(own_match.comparison.missing_keys) or "Classification" in own)
         return replace(best, equal_classes=tuple(equal), part_of=own if own and is_part else None)
-
-    def _with_leftovers(self, best: Match, own: Match | None, classes: list[Architecture]) -> Match:
-        if self.hints.is_class_chosen or self.hints.is_adapter:
-            return best
-        return replace(best, leftovers=suspicious_leftovers(best, own, classes))
 
     def _attempts(self, source: ArchitectureSource, name: str) -> Iterator[Match]:
         """With one class, behind each likely prefix. The likeliest comes first."""

@@ -160,6 +160,7 @@ def _hints(
         fills_gaps=fills,
         is_class_chosen=config.has_changed("architectures") or "architectures" in options.fields_set,
         quantized=modules_with_codes(tensors, is_stated=config.states_quantization),
+        unmerged=weights.unmerged,
         left_out=left_out,
         excuse_unselected=lambda match: excuse_unselected(match, naming, options),
         renamed=weights.origins if options.rename else {},

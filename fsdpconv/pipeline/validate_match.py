@@ -263,8 +263,8 @@ def _report_leftovers(match: Match, notes: Notes) -> None:
         Code.CLASS,
         f"The checkpoint fits {match.architecture.name} only without {some(names, 3)}, which the trained model "
         f"probably used.{theirs}",
-        "If only the names differ, match them with --rename. Otherwise name the class that you want: "
-        f"{_option_that_chooses(match)} keeps those tensors for code of your own to run.",
+        "If only the names differ, match them with --rename. Otherwise name the class that was trained; or, if code of "
+        f"your own runs those tensors, say so with {_option_that_chooses(match)}.",
     )
 
 

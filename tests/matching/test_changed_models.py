@@ -1,8 +1,10 @@
 """A model whose modules were replaced, wrapped or renamed for training, so that no class runs it as it is stored."""
 
+import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch.nn.utils import parametrizations, prune
 
 import fsdpconv
@@ -91,6 +93,35 @@ def test_a_classifier_on_a_pooler_is_not_taken_for_one_without():
     model = with_base("RobertaForMaskedLM", "RobertaModel")
     save_dcp(model.state_dict(prefix="roberta.") | torch.nn.Linear(32, 3).state_dict(prefix="classifier."))
     refused(r"only without roberta\.pooler", "class")
+
+
+def with_an_old_base(kind):
+    """In early releases of transformers every classifier had a pooler, and many are still published with it."""
+    model = with_base(kind)
+    pooler = torch.nn.Linear(32, 32).state_dict(prefix=f"{model.base_model_prefix}.pooler.dense.")
+    save_file(load_file("base/model.safetensors") | pooler, "base/model.safetensors", {"format": "pt"})
+    return model
+
+
+def test_the_unused_pooler_of_a_base_does_not_hinder_a_merge_or_its_own_conversion():
+    model = with_an_old_base("RobertaForSequenceClassification")
+    fsdpconv.convert("base", "copy")
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    model.save_pretrained("ckpt")
+    fsdpconv.convert("ckpt", "out", model="base", lora="merge")
+    merged = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    with torch.no_grad():
+        torch.testing.assert_close(merged(IDS).logits, model(IDS).logits)
+
+
+def test_a_sequence_classifier_that_was_started_from_an_old_token_classifier_is_not_taken_for_one():
+    with_an_old_base("BertForTokenClassification")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    save_dcp(model.state_dict())
+    refused(r"only without bert\.pooler", "class")
+    fsdpconv.convert("ckpt", "out", model="base", set_config={"architectures": ["BertForSequenceClassification"]})
+    with torch.no_grad():
+        assert torch.equal(load_strictly("out", type(model))(IDS).logits, model(IDS).logits)
 
 
 def test_a_changed_pooler_is_not_taken_for_none():
