@@ -32,10 +32,10 @@ def suspicious_leftovers(
         if leftovers:
             return leftovers
     # Today's classifiers have a pooler only if they use it. Old ones, which come with their config, had one anyway.
-    if "Classification" in architecture.name and not (is_own and best.config.beside_checkpoint):
-        if pooler := [name for name in outside + tolerated if ".pooler." in f".{name}"]:
-            return Leftovers(pooler)
-    return None
+    if "Classification" not in architecture.name or (is_own and best.config.beside_checkpoint):
+        return None
+    pooler = [name for name in outside + tolerated if ".pooler." in f".{name}"]
+    return Leftovers(pooler) if pooler else None
 
 
 def _shapes(match: Match, names: list[str]) -> Shapes:
