@@ -27,10 +27,6 @@ def refused(pattern, code, **options):
     assert refusal.value.code == code
 
 
-def written_class():
-    return read_json("out/config.json")["architectures"][0]
-
-
 @pytest.mark.parametrize("wrapper", ["", "net."])
 @pytest.mark.parametrize(
     ("base", "trained", "head", "stored"),
@@ -86,7 +82,7 @@ def test_a_module_beside_a_whole_model_is_only_warned_of(kind, extra):
     model = with_base("LlamaForCausalLM", kind, tie_word_embeddings=False)
     save_dcp(model.state_dict(prefix="net.") | {extra: torch.rand(1, 32)})
     assert extra in real_warnings(fsdpconv.convert("ckpt", "out", model="base"))[0]
-    assert written_class() == kind
+    assert read_json("out/config.json")["architectures"] == [kind]
 
 
 def test_a_classifier_on_a_pooler_is_not_taken_for_one_without():

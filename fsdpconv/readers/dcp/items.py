@@ -71,7 +71,8 @@ class Items:
             self.files += array("q", [self._file_numbers[name]]) * run
             bounds = [self.ends.get(name, 0), *ends[start : start + run]]
             self._are_back_to_back &= offsets[start : start + run] == bounds[:-1]
-            self.ends[name], start = bounds[-1] if self._are_back_to_back else max(bounds), start + run
+            self.ends[name] = bounds[-1] if self._are_back_to_back else max(bounds)
+            start += run
         if transforms:
             self.transforms |= dict.fromkeys(range(first, len(self)), transforms)
 

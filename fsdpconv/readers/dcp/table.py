@@ -146,8 +146,9 @@ class Table:
 
         Tied weights may be stored once, which leaves nothing over. The items of a safetensors file all have its offset.
         """
+        unused = self.unused_files()
         for items in self._items:
-            if (places := items.shared_places()) and (items.has_gaps() or self.unused_files()):
+            if (places := items.shared_places()) and (unused or items.has_gaps()):
                 for name, offset in places:
                     file = self._opened[name][0]
                     if file and name not in self._faults and not has_safetensors_magic(file, offset):
